@@ -1,0 +1,300 @@
+"""The launcher: it validates a call once, picks its kernels and configuration, and caches the plan."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from gpuq import gpus, overlap, plans
+from gpuq.kernels import INTERPRETED
+from gpuq.packing import PackedWeight
+from gpuq.plans.config import Config
+from gpuq.plans.steps import Builder, Launch
+from gpuq.quant import QParams, QTensor
+from gpuq.runners import cuda, interpreter, reference
+from gpuq.spec.conv import ConvTranspose
+from gpuq.spec.op import Op
+from gpuq.spec.operand import SLOTS, VECTOR, Operand, describe, describe_params
+
+# A cache that grows past this starts afresh. Plans are quick to make again, and own no folded constants.
+MAX_PLANS = 4096
+_NO_PARAMS = (None, None)
+
+
+@dataclass(eq=False)
+class Plan:
+    """How one form of call runs. The reference's plans have no launches."""
+
+    spec: Op
+    device: torch.device
+    launches: list[Launch] = field(default_factory=list)
+    scratches: list[Operand] = field(default_factory=list)
+    config: Config | None = None
+    run: Callable[[list[Any]], None] | None = None  # None for the reference
+    reads_params: bool = False  # some scale or zero point is a tensor
+    checks_values: bool = False  # some are on the host, where a change to them can be checked
+    reusable: bool = True
+
+    def __post_init__(self) -> None:
+        self.allocation = (self.spec.shape, self.spec.strides)
+
+
+@dataclass(eq=False)
+class DryRun:
+    """The plan of each call, as `gpu` would run it, and the call's packed weight."""
+
+    gpu: gpus.Gpu
+    calls: list[tuple[Plan, PackedWeight | None]] = field(default_factory=list)
+
+
+_mode: ContextVar[DryRun | str | None] = ContextVar("gpuq_mode", default=None)
+_plans: dict[Hashable, Plan] = {}
+
+
+def use_reference() -> AbstractContextManager[Any]:
+    """Within this block every op runs its NumPy reference, on any device."""
+    return _in_mode("reference")
+
+
+def dry_run(gpu: gpus.Gpu) -> AbstractContextManager[DryRun]:
+    """Within this block ops are planned for `gpu` and recorded. Nothing runs: results are uninitialized."""
+    return _in_mode(DryRun(gpu))
+
+
+@contextmanager
+def _in_mode(mode: Any) -> Iterator[Any]:
+    token = _mode.set(mode)
+    try:
+        yield mode
+    finally:
+        _mode.reset(token)
+
+
+def call(
+    op: type[Op],
+    operands: tuple[Any, ...],
+    qparams: QParams | None,
+    options: tuple[Any, ...],
+    out: torch.Tensor | None = None,
+    packed: PackedWeight | None = None,
+    config: Config | None = None,
+) -> torch.Tensor:
+    """Run `op`. A packed weight and its bias count as two more operands, after the others."""
+    mode = _mode.get()
+    cache = _plans if packed is None else packed.plans
+    try:
+        forms = [op, options, config, mode, plans.tables.generation, qparams and qparams.key]
+        for value in (*operands, out):
+            if type(value) is QTensor:
+                forms.append(value.qparams.key)
+                value = value.data
+            forms.append(
+                None
+                if value is None
+                else (value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % VECTOR)
+            )
+        key: Hashable = tuple(forms)
+        plan = cache.get(key)
+    except (AttributeError, TypeError):
+        if (frozen := _frozen(options)) != options:
+            return call(op, operands, qparams, frozen, out, packed, config)
+        key = plan = None  # an argument of the wrong type, which planning will name
+
+    if plan is None:
+        plan = _plan(op, operands, qparams, options, out, packed, config, mode)
+        if plan.reusable and key is not None:
+            if len(cache) >= MAX_PLANS:
+                cache.clear()
+            cache[key] = plan
+    elif plan.checks_values:
+        _check_values(plan.spec, operands, qparams, packed)
+
+    if out is None:
+        out = torch.empty_strided(*plan.allocation, dtype=plan.spec.dtype, device=plan.device)
+    elif plan.run is not None and _clashes(out, op, operands, qparams):
+        return out.copy_(call(op, operands, qparams, options, None, packed, config))
+    if plan.run is None:
+        reference.run(plan.spec, _with_weight(operands, packed), qparams, out)
+        return out
+    slots = _slots(operands, packed, qparams, out, plan)
+    for scratch in plan.scratches:
+        slots.append(torch.empty(scratch.span, dtype=scratch.dtype, device=plan.device))
+    plan.run(slots)
+    return out
+
+
+def check(op: type[Op], operands: tuple[Any, ...], qparams: QParams | None, options: tuple[Any, ...]) -> Op:
+    """Validate a call from its shapes and types alone."""
+    if qparams is not None and not isinstance(qparams, QParams):
+        raise TypeError(f"qparams must be a QParams, got {qparams!r}")
+    described = [describe(value, index) for index, value in enumerate(operands)]
+    rank = max(
+        (len(value.shape) for value in described[: op.ranked_operands] if isinstance(value, Operand)),
+        default=0,
+    )
+    spec = op.check(described, qparams and describe_params(qparams, len(operands), rank), options)
+    if qparams is not None:
+        qparams.check_shape(spec.shape)
+    return spec
+
+
+def _plan(
+    op: type[Op],
+    operands: tuple[Any, ...],
+    qparams: QParams | None,
+    options: tuple[Any, ...],
+    out: torch.Tensor | None,
+    packed: PackedWeight | None,
+    config: Config | None,
+    mode: DryRun | str | None,
+) -> Plan:
+    everything = _with_weight(operands, packed)
+    spec = check(op, everything, qparams, options)
+    params = [value.qparams for value in operands if isinstance(value, QTensor)] + [qparams] * (
+        qparams is not None
+    )
+    plan = Plan(spec, _device(everything, params, out))
+    target = _target(spec, out, len(everything))
+    _check_values(spec, operands, qparams, packed)
+    plan.reads_params = any(q and (q.channels != 1 or not q.is_constant) for q in params)
+    changeable = [v for q in params if q for v in (q.scale, q.zero_point)] + [*operands[2:]] * (
+        packed is not None
+    )
+    plan.checks_values = any(isinstance(value, torch.Tensor) and value.is_cpu for value in changeable)
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(f"config must be a gpuq.Config, got {config!r}")
+    if mode == "reference" or (mode is None and plan.device.type == "cpu" and not INTERPRETED):
+        return plan
+
+    ready: list[Any] = []
+
+    def runner(launches: list[Launch]) -> Callable[[list[Any]], None]:
+        if isinstance(mode, DryRun):
+            return lambda slots: None
+        if INTERPRETED:
+            return interpreter.Runner(launches)
+        return cuda.Runner(launches, plan.device.index, gpu.capability, ready)
+
+    def keep(key: Hashable, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        assert packed is not None
+        if key not in packed.kept:
+            if isinstance(mode, DryRun) or _is_capturing(plan.device):
+                plan.reusable = False  # what `make` launches has not run
+                return make()
+            tensor = make()
+            event = torch.cuda.current_stream(plan.device).record_event() if tensor.is_cuda else None
+            packed.kept.setdefault(key, (tensor, event))
+        tensor, event = packed.kept[key]
+        if event is not None:
+            ready.append(event)
+        return tensor
+
+    def run_now(step: Launch) -> None:
+        runner([step])(_slots(operands, packed, qparams, None, plan))
+
+    if isinstance(mode, DryRun):
+        gpu = mode.gpu
+    else:
+        gpu = gpus.present(plan.device.index) if plan.device.type == "cuda" else gpus.typical("sm90")
+    builder = Builder(gpu, (len(everything) + 1) * SLOTS, packed, keep, run_now)  # type: ignore[arg-type]
+    if target.numel:
+        plan.config = plans.build(spec, target, builder, config)
+    plan.launches, plan.scratches, plan.run = builder.launches, builder.scratches, runner(builder.launches)
+    if isinstance(mode, DryRun):
+        plan.reusable = False
+        mode.calls.append((plan, packed))
+    return plan
+
+
+def _with_weight(operands: tuple[Any, ...], packed: PackedWeight | None) -> tuple[Any, ...]:
+    return operands if packed is None else (*operands, packed.weight, packed.bias)
+
+
+def _slots(
+    operands: tuple[Any, ...], packed: PackedWeight | None, qparams: QParams | None, out: Any, plan: Plan
+) -> list[Any]:
+    """The call's tensors, where `Operand.slot` finds them. Plans hold a packed weight's own tensors."""
+    slots: list[Any] = []
+    reads_params = plan.reads_params
+    for value in operands:
+        if type(value) is QTensor:
+            slots += (
+                (value.data, *value.qparams.tensors(plan.device))
+                if reads_params
+                else (value.data, None, None)
+            )
+        else:
+            slots += (value, None, None)
+    if packed is not None:
+        slots += (None,) * (2 * SLOTS)
+    slots += (out, *(qparams.tensors(plan.device) if reads_params and qparams else _NO_PARAMS))
+    return slots
+
+
+def _device(operands: tuple[Any, ...], params: list[Any], out: Any) -> torch.device:
+    devices = [value.device for value in operands if value is not None]
+    device = devices[0]
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"gpuq runs on CUDA devices and the CPU, got a tensor on {device}")
+    for other in devices:
+        if other != device:
+            raise ValueError(f"all tensors must be on one device, got {device} and {other}")
+    if isinstance(out, torch.Tensor) and out.device != device:
+        raise ValueError(f"out must be on {device} with the inputs, got {out.device}")
+    for q in params:
+        for name, value in (("scale", q.scale), ("zero_point", q.zero_point)):
+            if isinstance(value, torch.Tensor) and value.device != device and not value.is_cpu:
+                raise ValueError(f"{name} is on {value.device}, but the data is on {device}")
+    return device
+
+
+def _target(spec: Op, out: Any, index: int) -> Operand:
+    if out is None:
+        return Operand(index * SLOTS, spec.shape, spec.strides, spec.dtype)
+    if not isinstance(out, torch.Tensor):
+        raise TypeError(f"out must be a plain tensor, got {type(out).__name__}")
+    if out.dtype != spec.dtype:
+        raise TypeError(f"out must have dtype {spec.dtype}, got {out.dtype}")
+    if out.shape != spec.shape:
+        raise ValueError(f"out must have shape {spec.shape}, got {tuple(out.shape)}")
+    if overlap.overlaps_itself(out.shape, out.stride()):
+        raise ValueError(f"out has elements that share memory: shape {spec.shape}, strides {out.stride()}")
+    return describe(out, index)  # type: ignore[return-value]
+
+
+def _check_values(
+    spec: Op, operands: tuple[Any, ...], qparams: QParams | None, packed: PackedWeight | None
+) -> None:
+    for q in (*(value.qparams for value in operands if isinstance(value, QTensor)), qparams):
+        if q is not None and not q.is_constant:
+            q.check_values()
+    if packed is not None:
+        packed.check_sums(
+            operands[0].qparams, operands[2], spec.groups if isinstance(spec, ConvTranspose) else 0
+        )
+
+
+def _clashes(out: torch.Tensor, op: type[Op], operands: tuple[Any, ...], qparams: QParams | None) -> bool:
+    params = [qparams]
+    for index, value in enumerate(operands):
+        if type(value) is QTensor:
+            params.append(value.qparams)
+            value = value.data
+        if value is not None and overlap.clashes(out, value, index in op.in_place):
+            return True
+    tensors = (v for q in params if q and not q.is_constant for v in (q.scale, q.zero_point))
+    return any(isinstance(v, torch.Tensor) and overlap.clashes(out, v, False) for v in tensors)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, (list, tuple)) else value

@@ -1,0 +1,1 @@
+from gpuq.plans import tables

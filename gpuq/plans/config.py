@@ -1,0 +1,30 @@
+"""A kernel configuration for a convolution or a linear layer."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Config:
+    """One block computes `block_m` pixels by `block_n` output channels.
+
+    kernel: "gemm" (loads by pointer), "tma" (loads by tensor descriptor) or "depthwise".
+    block_k: the inputs summed per step. For "depthwise", the rows of outputs that share their loads.
+    split_k: how many blocks share each sum.
+    persistent: each block keeps its weights and walks over many tiles of pixels.
+    ptx: round and pack with inline PTX. Only the tuner sets it, once it has matched the reference.
+    """
+
+    kernel: str
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int = 4
+    stages: int = 3
+    split_k: int = 1
+    persistent: bool = False
+    ptx: bool = False
+
+    def __str__(self) -> str:
+        extras = {f"split{self.split_k}": self.split_k > 1, "persistent": self.persistent, "ptx": self.ptx}
+        tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
+        return " ".join([self.kernel, tile, f"w{self.warps}", f"s{self.stages}", *filter(extras.get, extras)])

@@ -1,0 +1,89 @@
+"""Activations, and the last step of every op that fuses one."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuq.ref.arithmetic import fma, round_half_away, saturate
+from gpuq.ref.values import Array, Params
+
+CLIPS = ("relu", "relu6")
+CURVES = ("leaky_relu", "hardswish", "hardsigmoid", "sigmoid", "silu")
+
+# Eigen's rational sigmoid, highest power first.
+_NUMERATOR = (
+    4.37031012579801e-11,
+    1.15627324459942e-07,
+    6.08574864600143e-05,
+    8.51377133304701e-03,
+    2.48287947061529e-01,
+)
+_DENOMINATOR = (
+    6.10247389755681e-13,
+    5.76102136993427e-09,
+    6.29106785017040e-06,
+    1.70198817374094e-03,
+    1.16817656904453e-01,
+    9.93151921023180e-01,
+)
+
+
+class Finish(NamedTuple):
+    """What follows an op's own arithmetic."""
+
+    activation: str | None = None
+    slope: float = 0.0
+    clamp: tuple[int, int] | None = None
+
+    @property
+    def curved(self) -> bool:
+        """Whether the activation does more than limit the range."""
+        return self.activation in CURVES
+
+
+def _polynomial(x: Array, coefficients: tuple[float, ...]) -> Array:
+    value = np.full_like(x, coefficients[0])
+    for coefficient in coefficients[1:]:
+        value = fma(value, x, np.float32(coefficient))
+    return value
+
+
+def sigmoid(x: Array) -> Array:
+    x = np.clip(x, -18, 18)
+    square = x * x
+    return np.clip(_polynomial(square, _NUMERATOR) * x / _polynomial(square, _DENOMINATOR) + 0.5, 0, 1)
+
+
+def hardsigmoid(x: Array) -> Array:
+    return np.clip(x * np.float32(1 / 6) + 0.5, 0, 1)
+
+
+def curve(steps: Array, unit: Array, finish: Finish) -> Array:
+    """The curved activation, if any, of the real values `steps * unit`, again in steps of `unit`."""
+    match finish.activation:
+        case "leaky_relu":
+            return np.where(steps < 0, steps * np.float32(finish.slope), steps)
+        case "hardswish":
+            return steps * hardsigmoid(steps * unit)
+        case "silu":
+            return steps * sigmoid(steps * unit)
+        case "hardsigmoid":
+            return hardsigmoid(steps * unit) / unit
+        case "sigmoid":
+            return sigmoid(steps * unit) / unit
+    return steps
+
+
+def limit(whole: Array, y: Params, finish: Finish, numerics: str = "onnx") -> Array:
+    """Store whole steps from the zero point, within the bounds of ReLU, ReLU6 and the clamp."""
+    if finish.activation in CLIPS:
+        whole = np.fmax(whole, 0)
+    if finish.activation == "relu6":
+        whole = np.fmin(whole, (round_half_away if numerics == "tflite" else np.rint)(6 / y.scale))
+    stored = saturate(whole, y.zero_point, y.dtype)
+    return np.clip(stored, *finish.clamp) if finish.clamp else stored
+
+
+def round_and_limit(steps: Array, y: Params, finish: Finish) -> Array:
+    """The activation, then the one rounding, of float32 values in steps of the output's scale."""
+    return limit(np.rint(curve(steps, y.scale, finish)), y, finish)

@@ -1,0 +1,100 @@
+"""Compiles launches for an architecture. It needs no GPU.
+
+The signature is built here and not by Triton's launcher, which would compile again for an integer that
+happens to be 1 or a multiple of 16.
+"""
+
+from collections.abc import Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from math import gcd
+from os import sched_getaffinity
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from gpuq.plans.steps import Const, Descriptor, Launch, Multiple
+from gpuq.spec.operand import VECTOR, Operand
+
+_TYPE_NAMES = {
+    torch.int8: "i8",
+    torch.uint8: "u8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+_compiled: dict[Hashable, CompiledKernel] = {}
+
+
+def variant(step: Launch) -> Hashable:
+    """Launches with equal variants share their machine code."""
+    types, constants, divisors = _signature(step)
+    return (
+        step.kernel,
+        types,
+        tuple(constants.items()),
+        tuple(divisors.items()),
+        step.warps,
+        step.stages,
+        step.asserts,
+    )
+
+
+def compile_launch(step: Launch, capability: int, device: int | None = None) -> CompiledKernel:
+    """A compiled kernel binds to the first device that runs it, so each `device` gets its own."""
+    key = (variant(step), capability, device)
+    if key not in _compiled:
+        types, constants, divisors = _signature(step)
+        attributes = {path: [["tt.divisibility", divisor]] for path, divisor in divisors.items()}
+        source = ASTSource(step.kernel, dict(zip(step.kernel.arg_names, types)), constants, attributes)
+        options = {
+            "num_warps": step.warps,
+            "num_stages": step.stages,
+            "enable_fp_fusion": False,  # a fused multiply-add rounds once where the formulas round twice
+            "debug": step.asserts,
+            "sanitize_overflow": False,
+        }
+        _compiled[key] = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    return _compiled[key]
+
+
+def compile_all(steps: Iterable[Launch], capability: int, device: int | None = None) -> None:
+    """Compile on all cores. Triton's passes and `ptxas` run outside Python's lock."""
+    distinct = {variant(step): step for step in steps}
+    with ThreadPoolExecutor(len(sched_getaffinity(0))) as pool:
+        list(pool.map(lambda step: compile_launch(step, capability, device), distinct.values()))
+
+
+def _signature(
+    step: Launch,
+) -> tuple[tuple[Any, ...], dict[tuple[int, ...], Any], dict[tuple[int, ...], int]]:
+    """The arguments' types, and by path their compiled-in values and known divisors."""
+    constants: dict[tuple[int, ...], Any] = {}
+    divisors: dict[tuple[int, ...], int] = {}
+
+    def visit(arg: Any, path: tuple[int, ...]) -> Any:
+        match arg:
+            case Const() | None:
+                constants[path] = arg and arg.value
+                return "constexpr"
+            case tuple():
+                return tuple(visit(item, (*path, i)) for i, item in enumerate(arg))
+            case Operand() | torch.Tensor():
+                divisors[path] = arg.alignment if isinstance(arg, Operand) else gcd(arg.data_ptr(), VECTOR)
+                return "*" + _TYPE_NAMES[arg.dtype]
+            case Descriptor():
+                return f"tensordesc<{_TYPE_NAMES[arg.base.dtype]}{list(arg.block)}>"
+            case Multiple():
+                divisors[path] = arg.of
+                return visit(arg.value, path)
+            case float():
+                return "fp32"
+        return "i32" if -(2**31) <= arg < 2**31 else "i64"
+
+    return visit(step.args, ()), constants, divisors
