@@ -1,0 +1,1 @@
+"""The one model graph: its operators, its passes, and the module that runs it."""

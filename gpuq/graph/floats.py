@@ -1,0 +1,191 @@
+"""The float form of each operator. Options that only describe integers are taken and ignored."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from gpuq.ref.window import Window
+from gpuq.spec import window
+
+Tensor = torch.Tensor
+
+ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    "hardswish": F.hardswish,
+    "hardsigmoid": F.hardsigmoid,
+    "sigmoid": torch.sigmoid,
+    "silu": F.silu,
+}
+
+
+def finish(y: Tensor, residual: Tensor | None = None, activation: Any = None, **_: Any) -> Tensor:
+    if residual is not None:
+        y = y + residual
+    if activation is None:
+        return y
+    name, *slope = (activation,) if isinstance(activation, str) else activation
+    return ACTIVATIONS[name](y, *slope)
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    **options: Any,
+) -> Tensor:
+    geometry = window.window(x.shape[2:], tuple(weight.shape[2:]), stride, dilation, padding)
+    even = [min(sides) for sides in geometry.padding]
+    x = _padded(x, [(before - both, after - both) for both, (before, after) in zip(even, geometry.padding)])
+    convolve = (F.conv1d, F.conv2d, F.conv3d)[x.dim() - 3]
+    y = convolve(x, weight, bias, geometry.stride, even, geometry.dilation, groups)
+    return finish(y, residual, **options)
+
+
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+    **options: Any,
+) -> Tensor:
+    geometry = window.window(x.shape[2:], tuple(weight.shape[2:]), stride, dilation, padding)
+    convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[x.dim() - 3]
+    y = convolve(x, weight, bias, geometry.stride, 0, output_padding, groups, geometry.dilation)
+    return finish(_padded(y, [(-before, -after) for before, after in geometry.padding]), residual, **options)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None, **options: Any
+) -> Tensor:
+    return finish(F.linear(x, weight, bias), residual, **options)
+
+
+def max_pool(
+    x: Tensor,
+    *,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    **_: Any,
+) -> Tensor:
+    geometry = window.window(x.shape[2:], kernel_size, stride or kernel_size, dilation, padding)
+    pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[x.dim() - 3]
+    if (even := _native_padding(geometry)) is not None:
+        return pool(x, geometry.kernel, geometry.stride, even, geometry.dilation, ceil_mode=ceil_mode)
+    padded = _padded(x, _reach(x, geometry, ceil_mode), -torch.inf)
+    return pool(padded, geometry.kernel, geometry.stride, 0, geometry.dilation)
+
+
+def avg_pool(
+    x: Tensor,
+    *,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    **_: Any,
+) -> Tensor:
+    geometry = window.window(x.shape[2:], kernel_size, stride or kernel_size, 1, padding)
+    pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[x.dim() - 3]
+    if (even := _native_padding(geometry)) is not None:
+        return pool(x, geometry.kernel, geometry.stride, even, ceil_mode, count_include_pad)
+    reach = _reach(x, geometry, ceil_mode)
+    counted = _padded(x.new_ones((1, 1, *x.shape[2:])), geometry.padding, float(count_include_pad))
+    counted = _padded(counted, [(0, far - after) for (_, far), (_, after) in zip(reach, geometry.padding)])
+    total, count = (pool(t, geometry.kernel, geometry.stride) for t in (_padded(x, reach), counted))
+    return total / count.clamp(min=torch.finfo(x.dtype).tiny)
+
+
+def adaptive_avg_pool(x: Tensor, *, output_size: Any, **_: Any) -> Tensor:
+    return (F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d)[x.dim() - 3](x, output_size)
+
+
+def global_avg_pool(x: Tensor, **_: Any) -> Tensor:
+    return x.mean(tuple(range(2, x.dim())), keepdim=True)
+
+
+def mean(x: Tensor, *, dims: Sequence[int], keepdim: bool = False, **_: Any) -> Tensor:
+    return x.mean(tuple(dims), keepdim=keepdim)
+
+
+def add(a: Tensor, b: Tensor, **options: Any) -> Tensor:
+    return finish(a + b, **options)
+
+
+def sub(a: Tensor, b: Tensor, **options: Any) -> Tensor:
+    return finish(a - b, **options)
+
+
+def mul(a: Tensor, b: Tensor, **options: Any) -> Tensor:
+    return finish(a * b, **options)
+
+
+def affine(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, **options: Any) -> Tensor:
+    channels = (-1, *[1] * (x.dim() - 2))
+    if weight is not None:
+        x = x * weight.view(channels)
+    return finish(x if bias is None else x + bias.view(channels), **options)
+
+
+def cat(*tensors: Tensor, dim: int = 0, **_: Any) -> Tensor:
+    return torch.cat(tensors, dim)
+
+
+def pad(x: Tensor, *, pad: Sequence[int], mode: str = "constant", value: float = 0.0, **_: Any) -> Tensor:
+    return F.pad(x, pad, mode, value if mode == "constant" else None)
+
+
+def resize(
+    x: Tensor,
+    *,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    coordinates: str | None = None,
+    **_: Any,
+) -> Tensor:
+    corners = None if mode == "nearest" else coordinates == "align_corners"
+    return F.interpolate(x, size, scale_factor, mode, corners)
+
+
+def softmax(x: Tensor, *, dim: int = -1, beta: float = 1.0, **_: Any) -> Tensor:
+    return torch.softmax(x if beta == 1 else x * beta, dim)
+
+
+def _padded(x: Tensor, padding: Sequence[tuple[int, int]], value: float = 0.0) -> Tensor:
+    amounts = [amount for sides in reversed(padding) for amount in sides]
+    return F.pad(x, amounts, value=value) if any(amounts) else x
+
+
+def _native_padding(geometry: Window) -> list[int] | None:
+    """PyTorch's pools pad both sides alike, by at most half a window."""
+    fits = all(before == after <= n // 2 for n, (before, after) in zip(geometry.kernel, geometry.padding))
+    return [before for before, _ in geometry.padding] if fits else None
+
+
+def _reach(x: Tensor, geometry: Window, ceil_mode: bool) -> list[tuple[int, int]]:
+    """The padding under which the last window ends with the image."""
+    counts = window.output_size(x.shape[2:], geometry, ceil_mode)
+    return [
+        (before, (count - 1) * stride + (kernel - 1) * dilation + 1 - before - n)
+        for n, count, kernel, stride, dilation, (before, _) in zip(x.shape[2:], counts, *geometry)
+    ]

@@ -1,0 +1,167 @@
+"""A model as data: inputs, constants, nodes in running order, and outputs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from gpuq.quant import QParams, QTensor
+
+
+@dataclass(frozen=True)
+class Ref:
+    """Within a node's options, the run-time value of this name."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Input:
+    """`shape` is an example, whose `free` axes take any size. With `qparams` the value is a QTensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+    qparams: QParams | None = None
+    free: tuple[int, ...] = (0,)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """`name = op(*inputs, **options)`, where an input is the name of a value, or None for an absent one.
+
+    `fused` names the source's layers that went into this one. `notes` are shown to the user.
+    """
+
+    op: str
+    name: str
+    inputs: tuple[str | None, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+    fused: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def reads(self) -> list[str]:
+        """The names of all the values that it needs, those in its options included."""
+        names = [name for name in self.inputs if name is not None]
+        map_options(self.options, Ref, lambda ref: names.append(ref.name))
+        return names
+
+    def input(self, index: int) -> str | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def with_options(self, **options: Any) -> "Node":
+        return replace(self, options={**self.options, **options})
+
+    def reading(self, renames: dict[str, str]) -> "Node":
+        """This node, reading `renames[name]` wherever it read `name`."""
+        return replace(
+            self,
+            inputs=tuple(name and renames.get(name, name) for name in self.inputs),
+            options=map_options(self.options, Ref, lambda ref: Ref(renames.get(ref.name, ref.name))),
+        )
+
+
+@dataclass(eq=False)
+class Graph:
+    """`outputs` is a name, or tuples, lists and dicts of names. Passes return new graphs."""
+
+    inputs: list[Input] = field(default_factory=list)
+    constants: dict[str, torch.Tensor | QTensor] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: Any = ()
+
+    def __post_init__(self) -> None:
+        self._taken = {value.name for value in (*self.inputs, *self.nodes)} | set(self.constants)
+        self._suffixes: dict[str, int] = defaultdict(int)
+
+    def fresh(self, wanted: str) -> str:
+        """Reserve a name that no value has: `wanted`, if it is free."""
+        name = wanted
+        while not name or name in self._taken:
+            self._suffixes[wanted] += 1
+            name = f"{wanted}_{self._suffixes[wanted]}"
+        self._taken.add(name)
+        return name
+
+    def input(
+        self,
+        name: str,
+        shape: Iterable[int],
+        dtype: torch.dtype = torch.float32,
+        qparams: QParams | None = None,
+        free: Iterable[int] = (0,),
+    ) -> str:
+        self.inputs.append(Input(self.fresh(name), tuple(shape), dtype, qparams, tuple(free)))
+        return self.inputs[-1].name
+
+    def constant(self, value: torch.Tensor | QTensor, name: str = "constant") -> str:
+        name = self.fresh(name)
+        self.constants[name] = value
+        return name
+
+    def add(
+        self,
+        op: str,
+        *inputs: str | None,
+        name: str | None = None,
+        fused: Iterable[str] = (),
+        notes: Iterable[str] = (),
+        **options: Any,
+    ) -> str:
+        """Append a node, and return the name of its result."""
+        node = Node(op, self.fresh(name or op), inputs, _frozen(options), tuple(fused), tuple(notes))
+        self.nodes.append(node)
+        return node.name
+
+    @property
+    def output_names(self) -> list[str]:
+        return pytree.tree_leaves(self.outputs)
+
+    def producers(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    def readers(self) -> dict[str, list[Node | None]]:
+        """Each read of each value, by a node or, as None, by the user."""
+        readers: dict[str, list[Node | None]] = defaultdict(list)
+        for node in self.nodes:
+            for name in node.reads:
+                readers[name].append(node)
+        for name in self.output_names:
+            readers[name].append(None)
+        return readers
+
+    def with_nodes(self, nodes: Iterable[Node], renames: dict[str, str] | None = None) -> "Graph":
+        """A copy with other nodes, which shares the tensors. Reads of `name` become `renames[name]`."""
+        outputs = self.outputs
+        if renames:
+            nodes = [node.reading(renames) for node in nodes]
+            outputs = pytree.tree_map(lambda name: renames.get(name, name), outputs)
+        graph = Graph(list(self.inputs), dict(self.constants), list(nodes), outputs)
+        graph._taken |= self._taken
+        return graph
+
+    def __str__(self) -> str:
+        lines = [
+            f"{value.name} = input({value.shape}, {value.qparams or value.dtype})" for value in self.inputs
+        ]
+        for node in self.nodes:
+            arguments = [*map(str, node.inputs), *(f"{key}={value}" for key, value in node.options.items())]
+            lines.append(f"{node.name} = {node.op}({', '.join(arguments)})")
+        return "\n".join([*lines, f"return {self.outputs}"])
+
+
+def map_options(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to each `kind` within nested options. Sequences become tuples."""
+    if isinstance(value, dict):
+        return {key: map_options(item, kind, function) for key, item in value.items()}
+    if isinstance(value, (tuple, list)):
+        return tuple([map_options(item, kind, function) for item in value])
+    return function(value) if isinstance(value, kind) else value
+
+
+def _frozen(options: dict[str, Any]) -> dict[str, Any]:
+    return map_options(options, QParams, QParams.snapshot)

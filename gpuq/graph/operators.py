@@ -1,0 +1,151 @@
+"""The operator table. A node whose first input is a QTensor runs the integer form, any other the float form.
+
+Both forms take `(*inputs, **options)`, and the options are the keywords of the public gpuq function.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import gpuq
+from gpuq.graph import aten, floats, views
+from gpuq.quant import QTensor
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`rounds` says that the integer form takes `qparams` for its result. A view only moves values."""
+
+    integer: Function | None
+    floating: Function | None
+    rounds: bool = False
+    is_view: bool = False
+
+
+def _by_rank(*functions: Function) -> Function:
+    def call(x: Any, *inputs: Any, **options: Any) -> QTensor:
+        return functions[min(max(len(x.shape), 3), 5) - 3](x, *inputs, **options)
+
+    return call
+
+
+def _weighted(function: Function) -> Function:
+    def call(x: Any, weight: Any, bias: Any = None, residual: Any = None, **options: Any) -> QTensor:
+        return function(x, weight, bias, residual=residual, **options)
+
+    return call
+
+
+def _public(name: str) -> Function:
+    return lambda *inputs, **options: getattr(gpuq, name)(*inputs, **options)
+
+
+def _cat(*tensors: QTensor, **options: Any) -> QTensor:
+    return gpuq.cat(tensors, **options)
+
+
+def _mean(x: QTensor, *, dims: Sequence[int], keepdim: bool = False, **options: Any) -> QTensor:
+    """A global pool, over the axes `dims` in place of the spatial ones."""
+    rank = len(x.shape)
+    averaged = sorted({dim % rank for dim in dims})
+    kept = [dim for dim in range(rank) if dim not in averaged]
+    shape = [1 if dim in averaged else x.shape[dim] for dim in range(rank) if keepdim or dim in kept]
+    x = _permute(x, dims=[*kept[:-1], *kept[-1:], *averaged])
+    for _ in range(2 - len(kept)):
+        x = OPERATORS["unsqueeze"].integer(x, dim=0)  # type: ignore[misc]
+    if len(kept) > 2:
+        x = _flatten(x, start=0, end=len(kept) - 2)
+    if len(averaged) > 3:
+        x = _flatten(x, start=2)
+    return _reshape(gpuq.global_avg_pool(x, **options), shape=shape)
+
+
+def _size(x: Any, *, dim: int) -> int:
+    return x.shape[dim]
+
+
+def _item(values: Sequence[Any], *, index: int) -> Any:
+    return values[index]
+
+
+def _wrap(data: torch.Tensor, *, qparams: gpuq.QParams) -> QTensor:
+    return QTensor(data, qparams)
+
+
+def _reinterpret(x: QTensor, *, qparams: gpuq.QParams) -> QTensor:
+    return QTensor(x.data, qparams)
+
+
+def _unwrap(x: QTensor) -> torch.Tensor:
+    return x.data
+
+
+def _view(function: Function) -> Operator:
+    return Operator(views.on_quantized(function), function, is_view=True)
+
+
+_permute, _flatten, _reshape = map(views.on_quantized, (views.permute, views.flatten, views.reshape))
+_conv = _weighted(_by_rank(gpuq.conv1d, gpuq.conv2d, gpuq.conv3d))
+_conv_transpose = _weighted(_by_rank(gpuq.conv_transpose1d, gpuq.conv_transpose2d, gpuq.conv_transpose3d))
+_max_pool = _by_rank(gpuq.max_pool1d, gpuq.max_pool2d, gpuq.max_pool3d)
+_avg_pool = _by_rank(gpuq.avg_pool1d, gpuq.avg_pool2d, gpuq.avg_pool3d)
+_adaptive_avg_pool = _by_rank(gpuq.adaptive_avg_pool1d, gpuq.adaptive_avg_pool2d, gpuq.adaptive_avg_pool3d)
+
+OPERATORS: dict[str, Operator] = {
+    # Inputs: x, weight, bias, residual.
+    "conv": Operator(_conv, floats.conv, rounds=True),
+    "conv_transpose": Operator(_conv_transpose, floats.conv_transpose, rounds=True),
+    "linear": Operator(_weighted(gpuq.linear), floats.linear, rounds=True),
+    "max_pool": Operator(_max_pool, floats.max_pool),
+    "avg_pool": Operator(_avg_pool, floats.avg_pool, rounds=True),
+    "adaptive_avg_pool": Operator(_adaptive_avg_pool, floats.adaptive_avg_pool, rounds=True),
+    "global_avg_pool": Operator(gpuq.global_avg_pool, floats.global_avg_pool, rounds=True),
+    "mean": Operator(_mean, floats.mean, rounds=True),
+    "add": Operator(gpuq.add, floats.add, rounds=True),
+    "sub": Operator(gpuq.sub, floats.sub, rounds=True),
+    "mul": Operator(gpuq.mul, floats.mul, rounds=True),
+    # Inputs: x, weight, bias. A batch norm, or without the last two an activation.
+    "affine": Operator(gpuq.affine, floats.affine, rounds=True),
+    "lookup": Operator(gpuq.lookup, None),
+    "cat": Operator(_cat, floats.cat, rounds=True),
+    "pad": Operator(_public("pad"), floats.pad),
+    "resize": Operator(_public("resize"), floats.resize, rounds=True),
+    "softmax": Operator(_public("softmax"), floats.softmax, rounds=True),
+    "quantize": Operator(None, gpuq.quantize),
+    "dequantize": Operator(gpuq.dequantize, None),
+    "requantize": Operator(gpuq.requantize, None, rounds=True),
+    # Plain integers become a QTensor, and back.
+    "wrap": Operator(None, _wrap),
+    "unwrap": Operator(_unwrap, None),
+    # The same integers under other parameters.
+    "reinterpret": Operator(_reinterpret, None),
+    "reshape": _view(views.reshape),
+    "flatten": _view(views.flatten),
+    "squeeze": _view(views.squeeze),
+    "unsqueeze": _view(views.unsqueeze),
+    "permute": _view(views.permute),
+    "expand": _view(views.expand),
+    "slice": _view(views.slice_),
+    "gather": _view(views.gather),
+    "identity": _view(views.identity),
+    "size": Operator(_size, _size),
+    "scalar": Operator(None, aten.scalar),
+    "item": Operator(None, _item),
+    "aten": Operator(None, aten.call),
+}
+WEIGHTED = ("conv", "conv_transpose", "linear")
+
+
+def form(op: str, inputs: Sequence[Any], options: dict[str, Any]) -> Function:
+    """The function that runs `op` on values like these."""
+    if op not in OPERATORS:
+        raise ValueError(f"unknown operator {op!r}")
+    integer = (bool(inputs) and isinstance(inputs[0], QTensor)) or "input_qparams" in options
+    function = OPERATORS[op].integer if integer else OPERATORS[op].floating
+    if function is None:
+        raise TypeError(f"{op} does not take {'quantized' if integer else 'plain'} tensors")
+    return function

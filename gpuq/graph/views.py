@@ -1,0 +1,112 @@
+"""Operators that only move values. Per-channel parameters move with their channels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import torch
+
+from gpuq.quant import QParams, QTensor, unchecked
+
+Tensor = torch.Tensor
+
+
+def reshape(x: Tensor, *, shape: Sequence[int | None]) -> Tensor:
+    """None keeps the size of the same axis, and -1 takes what is left."""
+    sizes = [x.shape[axis] if n is None else n for axis, n in enumerate(shape)]
+    if shape and shape[0] is None and -1 in shape:  # an empty batch leaves -1 open
+        sizes[shape.index(-1)] = prod(x.shape[1:]) // -prod(sizes[1:])
+    return x.reshape(sizes)
+
+
+def flatten(x: Tensor, *, start: int = 1, end: int = -1) -> Tensor:
+    return x.flatten(start, end)
+
+
+def squeeze(x: Tensor, *, dims: Sequence[int]) -> Tensor:
+    return x.squeeze(tuple(dims))
+
+
+def unsqueeze(x: Tensor, *, dim: int) -> Tensor:
+    return x.unsqueeze(dim)
+
+
+def permute(x: Tensor, *, dims: Sequence[int]) -> Tensor:
+    return x.permute(dims)
+
+
+def expand(x: Tensor, *, shape: Sequence[int]) -> Tensor:
+    return x.expand(shape)
+
+
+def slice_(
+    x: Tensor, *, dim: int, start: int | None = None, stop: int | None = None, step: int = 1
+) -> Tensor:
+    """Python's slice along one axis, backwards too."""
+    if step > 0:
+        return torch.ops.aten.slice(x, dim, start, stop, step)
+    first, last, _ = slice(start, stop, step).indices(x.shape[dim])
+    return torch.ops.aten.slice(x, dim, last + 1, first + 1).flip(dim)[
+        (slice(None),) * (dim % x.dim()) + (slice(None, None, -step),)
+    ]
+
+
+def gather(x: Tensor, index: Tensor, *, dim: int) -> Tensor:
+    """The positions in the vector `index`, along one axis. Images stay channels-last."""
+    if dim == 1 and x.dim() > 2:
+        return x.movedim(1, -1).index_select(-1, index).movedim(-1, 1)
+    return x.index_select(dim, index)
+
+
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+def on_quantized(view: Callable[..., Tensor]) -> Callable[..., QTensor]:
+    def apply(x: QTensor, *inputs: Tensor, **options: Any) -> QTensor:
+        data = view(x.data, *inputs, **options)
+        if x.qparams.axis is None:
+            return unchecked(data, x.qparams)
+        return unchecked(data, _moved(x, data.shape, view, inputs, options))
+
+    return apply
+
+
+def select_channels(q: QParams, channels: Sequence[int]) -> QParams:
+    """Constant parameters for the given channels, in that order."""
+    scale, zero_point = (
+        tuple([values[c] for c in channels]) if isinstance(values, tuple) else values
+        for values in (q.scale, q.zero_point)
+    )
+    return QParams(scale, zero_point, q.dtype, q.axis)
+
+
+def _moved(
+    x: QTensor, shape: Sequence[int], view: Callable[..., Tensor], inputs: Any, options: dict[str, Any]
+) -> QParams:
+    q, rank = x.qparams, len(x.shape)
+    if q.axis is None or q.channels == 1:
+        return replace(q, axis=None)
+    axis = q.axis % rank
+    if view is permute:
+        return replace(q, axis=[dim % rank for dim in options["dims"]].index(axis))
+    if view is expand:
+        return replace(q, axis=axis + len(shape) - rank)
+    if view is slice_ or view is gather:
+        if options["dim"] % rank != axis:
+            return q
+        if view is gather:
+            return select_channels(q, inputs[0].tolist())
+        part = slice(options.get("start"), options.get("stop"), options.get("step"))
+        return select_channels(q, range(q.channels)[part])
+    # A reshape keeps the order of the elements, so the channels must all land within one new axis.
+    run = prod(x.shape[axis + 1 :])
+    for new_axis in range(len(shape)):
+        inner = prod(shape[new_axis + 1 :])
+        if run % inner == 0 and (shape[new_axis] * inner) % (run * q.channels) == 0:
+            channels = [index * inner // run % q.channels for index in range(shape[new_axis])]
+            return replace(select_channels(q, channels), axis=new_axis)
+    raise ValueError(
+        f"shape {tuple(shape)} splits axis {axis} of shape {tuple(x.shape)}, which has per-channel parameters"
+    )

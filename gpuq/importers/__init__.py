@@ -1,0 +1,1 @@
+"""Translations of PyTorch, ONNX and TFLite models into gpuq's graph."""
