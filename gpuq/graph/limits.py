@@ -1,0 +1,22 @@
+"""What a model file may ask for."""
+
+from collections.abc import Sequence
+from math import prod
+
+MAX_TENSOR_BYTES = 2**31
+MAX_MODEL_BYTES = 2**33
+MAX_RANK = 8
+MAX_NODES = 100_000
+
+
+def check_size(what: str, shape: Sequence[int], itemsize: int) -> None:
+    """Refuse a declared shape before anything is allocated for it."""
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"{what} has {len(shape)} dimensions, and the limit is {MAX_RANK}")
+    sizes = tuple(map(int, shape))
+    if any(n < 0 for n in sizes):
+        raise ValueError(f"{what} has a negative size in its shape {sizes}")
+    if prod(max(n, 1) for n in sizes) * itemsize > MAX_TENSOR_BYTES:
+        raise ValueError(
+            f"{what} has shape {sizes}, past the limit of {MAX_TENSOR_BYTES} bytes for one tensor"
+        )
