@@ -13,6 +13,8 @@ from gpuq.functional.conv import (
     linear,
 )
 from gpuq.functional.convert import cat, dequantize, quantize, requantize
+from gpuq.functional.dynamic import dynamic_quantize
+from gpuq.functional.pad import pad
 from gpuq.functional.pointwise import add, affine, lookup, make_table, mul, sub
 from gpuq.functional.pool import (
     adaptive_avg_pool1d,
@@ -26,6 +28,8 @@ from gpuq.functional.pool import (
     max_pool2d,
     max_pool3d,
 )
+from gpuq.functional.resize import resize
+from gpuq.functional.softmax import softmax
 from gpuq.launch import use_reference
 from gpuq.packing import PackedWeight, pack
 from gpuq.plans.config import Config
