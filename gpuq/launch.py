@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from gpuq import gpus, overlap, plans
+from gpuq import gpus, overlap
 from gpuq.kernels import INTERPRETED
 from gpuq.packing import PackedWeight
+from gpuq.plans import tables
 from gpuq.plans.config import Config
-from gpuq.plans.steps import Builder, Launch
+from gpuq.plans.steps import PLANNERS, Builder, Launch
 from gpuq.quant import QParams, QTensor
 from gpuq.runners import cuda, interpreter, reference
 from gpuq.spec.conv import ConvTranspose
@@ -86,7 +87,7 @@ def call(
     mode = _mode.get()
     cache = _plans if packed is None else packed.plans
     try:
-        forms = [op, options, config, mode, plans.tables.generation, qparams and qparams.key]
+        forms = [op, options, config, mode, tables.generation, qparams and qparams.key]
         for value in (*operands, out):
             if type(value) is QTensor:
                 forms.append(value.qparams.key)
@@ -199,9 +200,10 @@ def _plan(
         gpu = mode.gpu
     else:
         gpu = gpus.present(plan.device.index) if plan.device.type == "cuda" else gpus.typical("sm90")
-    builder = Builder(gpu, (len(everything) + 1) * SLOTS, packed, keep, run_now)  # type: ignore[arg-type]
+    builder = Builder(gpu, (len(everything) + 1) * SLOTS, packed, keep, run_now, config)  # type: ignore[arg-type]
     if target.numel:
-        plan.config = plans.build(spec, target, builder, config)
+        PLANNERS[op](spec, target, builder)
+        plan.config = builder.config
     plan.launches, plan.scratches, plan.run = builder.launches, builder.scratches, runner(builder.launches)
     if isinstance(mode, DryRun):
         plan.reusable = False

@@ -1,1 +1,5 @@
-from gpuq.plans import tables
+"""From a validated op to its launches: one planner per op, which registers itself on import."""
+
+from gpuq.plans import pointwise
+
+__all__ = ["pointwise"]

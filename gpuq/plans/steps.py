@@ -20,6 +20,8 @@ import torch
 
 from gpuq.gpus import Gpu
 from gpuq.packing import PackedWeight
+from gpuq.plans.config import Config
+from gpuq.spec.op import Op
 from gpuq.spec.operand import VECTOR, Operand, dense_strides
 
 
@@ -69,6 +71,7 @@ class Builder:
     packed: PackedWeight
     keep: Callable[[Hashable, Callable[[], torch.Tensor]], torch.Tensor]
     run_now: Callable[[Launch], None]
+    config: Config | None  # the caller's, if any, and afterwards the one that the planner used
     launches: list[Launch] = field(default_factory=list)
     scratches: list[Operand] = field(default_factory=list)
 
@@ -81,6 +84,19 @@ class Builder:
     def add(self, step: Launch) -> None:
         if all(step.grid):
             self.launches.append(step)
+
+
+PLANNERS: dict[type[Op], Callable[[Any, Operand, Builder], None]] = {}
+
+
+def planner(*ops: type[Op]) -> Callable[[Any], Any]:
+    """Register `function(spec, out, builder)`, which adds the launches that fill a non-empty `out`."""
+
+    def register(function: Any) -> Any:
+        PLANNERS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
 
 
 def launch(

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
@@ -52,6 +53,7 @@ def compile_launch(step: Launch, capability: int, device: int | None = None) -> 
     if key not in _compiled:
         types, constants, divisors = _signature(step)
         attributes = {path: [["tt.divisibility", divisor]] for path, divisor in divisors.items()}
+        constants = {path: _with_constexpr_fields(value) for path, value in constants.items()}
         source = ASTSource(step.kernel, dict(zip(step.kernel.arg_names, types)), constants, attributes)
         options = {
             "num_warps": step.warps,
@@ -69,6 +71,11 @@ def compile_all(steps: Iterable[Launch], capability: int, device: int | None = N
     distinct = {variant(step): step for step in steps}
     with ThreadPoolExecutor(len(sched_getaffinity(0))) as pool:
         list(pool.map(lambda step: compile_launch(step, capability, device), distinct.values()))
+
+
+def _with_constexpr_fields(value: Any) -> Any:
+    """Triton 3.6 reads a record's fields as plain Python values, which `tl.static_range` refuses."""
+    return value._make(map(tl.constexpr, value)) if hasattr(value, "_make") else value
 
 
 def _signature(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gpuq.plans.steps import Const, Descriptor, Launch, Multiple
@@ -39,6 +40,8 @@ def _argument(arg: Any, slots: list[Any]) -> Any:
             return tl.constexpr(value)
         case Multiple(value=value):
             return value
+        case float():  # the interpreter would leave it a Python float, and compute with it in float64
+            return tl.tensor(TensorHandle(np.array([arg], np.float32), tl.float32), tl.float32)
         case tuple():
             return tuple(_argument(item, slots) for item in arg)
     return arg.detach() if isinstance(arg, torch.Tensor) else arg

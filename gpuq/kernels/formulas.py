@@ -1,0 +1,156 @@
+"""What the stream kernel computes for each pointwise op.
+
+A quantized operand is three values: data, scale and zero point. The result's five come last, as the
+epilogue takes them.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from gpuq.kernels.arithmetic import centered, clip, divide, fma, round_whole, scale_by, widen
+from gpuq.kernels.epilogue import bounds, curve, finish, finish_whole, low_byte, round_steps
+
+
+class Options(NamedTuple):
+    numerics: str = "onnx"
+    activation: str | None = None
+    curved: bool = False
+    rounding: str = "half_even"
+    signs: tuple[int, int] = (1, 1)
+    to_int32: bool = False
+
+
+@triton.jit
+def _operand(values: tl.tuple, FIRST: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return values[FIRST], widen(values[FIRST + 1]), widen(values[FIRST + 2])
+
+
+@triton.jit
+def _result(values: tl.tuple) -> tl.tuple:
+    at: tl.constexpr = len(values) - 5
+    return widen(values[at]), widen(values[at + 1]), values[at + 2], values[at + 3], values[at + 4]
+
+
+@triton.jit
+def copy(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    return values[0]
+
+
+@triton.jit
+def dequantize(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    data, scale, zero_point = _operand(values, 0)
+    return centered(data, zero_point).to(tl.float32) * scale
+
+
+@triton.jit
+def quantize(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    y = _result(values)
+    if OPTIONS.numerics == "xnnpack":
+        steps = values[0].to(tl.float32) * divide(1.0, y[0])
+    else:
+        steps = divide(values[0], y[0])
+    return _round(steps, y, OPTIONS)
+
+
+@triton.jit
+def requantize(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    data, scale, zero_point = _operand(values, 0)
+    y = _result(values)
+    if OPTIONS.numerics == "tflite":
+        whole = scale_by(centered(data, zero_point), scale.to(tl.float64) / y[0].to(tl.float64))
+        return clip(whole.to(tl.int64) + y[1], y[2], y[3])
+    else:
+        return _round(divide(dequantize(values, OPTIONS), y[0]), y, OPTIONS)
+
+
+@triton.jit
+def _round(steps: tl.tensor, y: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    if OPTIONS.to_int32:
+        stored = round_whole(steps, OPTIONS.rounding).to(tl.float64) + y[1].to(tl.float64)
+        return clip(stored, y[2].to(tl.float64), y[3].to(tl.float64))
+    elif OPTIONS.rounding == "half_even":
+        return round_steps(steps, y, None)
+    else:
+        return round_steps(round_whole(steps, OPTIONS.rounding), y, None)
+
+
+@triton.jit
+def concatenate(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    data, scale, zero_point = _operand(values, 0)
+    y = _result(values)
+    if OPTIONS.numerics == "onnx":
+        steps = divide(dequantize(values, OPTIONS), y[0])
+    else:
+        ratio = scale * divide(1.0, y[0])
+        steps = round_whole(data.to(tl.float32) * ratio + (-zero_point).to(tl.float32) * ratio, "half_away")
+    copied = (scale == y[0]) & (zero_point == y[1])
+    return round_steps(tl.where(copied, centered(data, zero_point).to(tl.float32), steps), y, None)
+
+
+@triton.jit
+def add(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    a, a_scale, a_zero = _operand(values, 0)
+    b, b_scale, b_zero = _operand(values, 3)
+    y = _result(values)
+    if OPTIONS.numerics == "tflite" and not OPTIONS.curved:
+        common = 2 * tl.maximum(a_scale, b_scale).to(tl.float64)
+        a_part = scale_by(centered(a, a_zero) << 20, a_scale.to(tl.float64) / common)
+        b_part = scale_by(centered(b, b_zero) << 20, b_scale.to(tl.float64) / common)
+        total = OPTIONS.signs[0] * a_part + OPTIONS.signs[1] * b_part
+        whole = scale_by(total, common / (y[0] * 2**20).to(tl.float64))
+        return finish_whole(whole, y, OPTIONS.activation, "half_away")
+    else:
+        a_ratio = divide(OPTIONS.signs[0] * a_scale, y[0])
+        b_ratio = divide(OPTIONS.signs[1] * b_scale, y[0])
+        if OPTIONS.numerics == "xnnpack" and not OPTIONS.curved:
+            largest = tl.maximum(tl.abs(a_ratio), tl.abs(b_ratio))
+            shift = clip(147 - (largest.to(tl.int32, bitcast=True) >> 23), 1, 30)
+            a_factor = round_whole(a_ratio * (1 << shift).to(tl.float32), "half_even").to(tl.int32)
+            b_factor = round_whole(b_ratio * (1 << shift).to(tl.float32), "half_even").to(tl.int32)
+            offset = (1 << (shift - 1)) - a_zero * a_factor - b_zero * b_factor
+            total = a.to(tl.int32) * a_factor + (b.to(tl.int32) * b_factor + offset)
+            return finish_whole(total >> shift, y, OPTIONS.activation, "half_even")
+        else:
+            offset = y[1].to(tl.float32) - fma(a_ratio, a_zero.to(tl.float32), b_ratio * b_zero.to(tl.float32))
+            value = fma(a.to(tl.float32), a_ratio, fma(b.to(tl.float32), b_ratio, offset))
+            return _round_stored(value, y, OPTIONS)
+
+
+@triton.jit
+def mul(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    a, a_scale, a_zero = _operand(values, 0)
+    b, b_scale, b_zero = _operand(values, 3)
+    y = _result(values)
+    product = centered(a, a_zero) * centered(b, b_zero)
+    multiplier = divide(a_scale * b_scale, y[0])
+    if OPTIONS.numerics == "tflite" and not OPTIONS.curved:
+        return finish_whole(scale_by(product, multiplier), y, OPTIONS.activation, "half_away")
+    elif OPTIONS.numerics == "xnnpack":
+        return finish(product.to(tl.float32) * multiplier, y, OPTIONS.activation)
+    else:
+        return _round_stored(product.to(tl.float32) * multiplier + y[1].to(tl.float32), y, OPTIONS)
+
+
+@triton.jit
+def _round_stored(value: tl.tensor, y: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    """ONNX Runtime's add and mul round a value that already includes the zero point."""
+    if OPTIONS.curved:
+        return finish(value - y[1].to(tl.float32), y, OPTIONS.activation)
+    else:
+        low, high = bounds(y, OPTIONS.activation, "half_even")
+        return low_byte(value, low, high)
+
+
+@triton.jit
+def affine(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    y = _result(values)
+    real = dequantize(values, OPTIONS) * widen(values[3]) + widen(values[4])
+    return round_steps(divide(curve(real, 1.0, y[4], OPTIONS.activation), y[0]), y, OPTIONS.activation)
+
+
+@triton.jit
+def lookup(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    data, table, step = values
+    return tl.load(table + (data.to(tl.int32) + (128 if data.dtype == tl.int8 else 0)) * step)
