@@ -1,16 +1,21 @@
 """Quantization parameters, and tensors that carry them."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from array import array
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from gpuq import arrays
+
 RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255), torch.int32: (-(2**31), 2**31 - 1)}
+_DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in RANGES}
 # The numbers that round to a positive, finite float32.
 _SCALES = (2.0**-150, 2.0**128 - 2.0**103)
 
@@ -19,8 +24,8 @@ _SCALES = (2.0**-150, 2.0**128 - 2.0**103)
 class QParams:
     """`real = (data - zero_point) * scale`, with the scale taken as float32.
 
-    Numbers and sequences of numbers are constants, which plans fold once. A tensor is read on every call,
-    and if it is on the GPU, only there. With `axis`, either parameter may hold one value per channel.
+    Numbers, sequences and NumPy arrays are constants, which plans fold once. A tensor or a CuPy array is read
+    on every call, and if it is on the GPU, only there. With `axis`, either may hold one value per channel.
     """
 
     scale: Any
@@ -28,41 +33,40 @@ class QParams:
     dtype: torch.dtype = torch.int8
     axis: int | None = None
 
+    if TYPE_CHECKING:
+        # A tracer reads these three in place of the numbers, each of which would cost it a guard.
+        channels: int = field(init=False)  # how many values the parameters hold: 1 when they are per tensor
+        leaves: tuple[torch.Tensor, ...] = field(init=False)  # the parameters that are tensors
+        text: str = field(init=False)  # all the rest, for `from_text`
+
     def __post_init__(self) -> None:
-        if self.dtype not in RANGES:
+        dtype = self.dtype if isinstance(self.dtype, torch.dtype) else arrays.torch_dtype(self.dtype)
+        if not isinstance(dtype, torch.dtype) or dtype not in RANGES:
             raise TypeError(f"dtype must be torch.int8, torch.uint8 or torch.int32, got {self.dtype!r}")
-        if self.axis is not None and not isinstance(self.axis, int):
+        if self.axis is not None and (
+            isinstance(self.axis, bool) or not isinstance(self.axis, (int, Integral))
+        ):
             raise TypeError(f"axis must be an integer or None, got {self.axis!r}")
-        object.__setattr__(self, "scale", self._checked_form("scale", self.scale))
-        object.__setattr__(self, "zero_point", self._checked_form("zero_point", self.zero_point))
-        counts = (_count(self.scale), _count(self.zero_point))
+        scale = _checked_form("scale", self.scale, dtype)
+        zero_point = _checked_form("zero_point", self.zero_point, dtype)
+        counts = (_count(scale), _count(zero_point))
         if self.axis is None and counts != (1, 1):
             name, count = ("scale", counts[0]) if counts[0] != 1 else ("zero_point", counts[1])
             raise ValueError(f"{name} holds {count} values, so axis must name their dimension, got None")
-        if 1 not in counts and counts[0] != counts[1]:
+        if counts[0] != 1 and counts[1] != 1 and counts[0] != counts[1]:
             raise ValueError(f"scale holds {counts[0]} values but zero_point holds {counts[1]}")
-        if not torch.compiler.is_compiling():
-            self.check_values()
+        _fill(self, scale, zero_point, dtype, None if self.axis is None else static(int(self.axis)))
+        self.check_values()
 
-    def _checked_form(self, name: str, value: Any) -> Any:
-        floating = name == "scale"
-        if isinstance(value, torch.Tensor):
-            if not (value.is_floating_point() if floating else value.dtype in (torch.int32, self.dtype)):
-                wanted = "floating" if floating else f"torch.int32 or {self.dtype}"
-                raise TypeError(f"a {name} tensor must be {wanted}, got {value.dtype}")
-            if value.dim() > 1 and value.numel() not in value.shape:
-                raise ValueError(f"{name} must be one value or a vector, got shape {tuple(value.shape)}")
-            return value
-        if isinstance(value, (np.ndarray, np.generic)):
-            value = value.tolist()
-        numbers = value if isinstance(value, (list, tuple)) else (value,)
-        kinds = (float, int, Real) if floating else (int, Integral)
-        for number in numbers:
-            if isinstance(number, bool) or not isinstance(number, kinds):
-                wanted = "a number" if floating else "an integer"
-                raise TypeError(f"{name} must be {wanted}, a sequence of them or a tensor, got {number!r}")
-        numbers = tuple([float(number) if floating else int(number) for number in numbers])
-        return numbers[0] if len(numbers) == 1 else numbers
+    @staticmethod
+    def from_text(text: str, leaves: Sequence[Any]) -> "QParams":
+        """The parameters with this `text` and these `leaves`. Tracers' stand-ins pass: nothing is checked."""
+        scale, zero_point, dtype, axis = _parsed(text)
+        scale, zero_point = (
+            leaves[0] if scale is None else scale,
+            leaves[-1] if zero_point is None else zero_point,
+        )
+        return _fill(object.__new__(QParams), scale, zero_point, getattr(torch, dtype), axis, text)
 
     def check_values(self) -> None:
         """Check every value that the host can see without waiting for a GPU."""
@@ -79,20 +83,15 @@ class QParams:
             return
         if not -len(shape) <= self.axis < len(shape):
             raise ValueError(f"{name}.axis is {self.axis}, out of range for shape {tuple(shape)}")
-        if self.channels not in (1, shape[self.axis]):
+        if self.channels != 1 and self.channels != shape[self.axis]:
             raise ValueError(
                 f"{name} has a scale or zero_point for {self.channels} channels, "
                 f"but axis {self.axis} of shape {tuple(shape)} has {shape[self.axis]}"
             )
 
     @property
-    def channels(self) -> int:
-        """How many values the parameters hold: 1 when they are per tensor."""
-        return _count(self.zero_point) if _count(self.scale) == 1 else _count(self.scale)
-
-    @property
     def is_constant(self) -> bool:
-        return not (isinstance(self.scale, torch.Tensor) or isinstance(self.zero_point, torch.Tensor))
+        return not self.leaves
 
     def snapshot(self) -> "QParams":
         """The present values as constants. This waits for tensors on a GPU."""
@@ -101,6 +100,9 @@ class QParams:
         values = (v.flatten().tolist() if isinstance(v, torch.Tensor) else v for v in self._values)
         return QParams(next(values), next(values), self.dtype, self.axis)
 
+    def to(self, device: torch.device | str) -> "QParams":
+        return QParams.from_text(self.text, [t.to(device) for t in self.leaves]) if self.leaves else self
+
     @cached_property
     def key(self) -> Hashable:
         """All that a plan may depend on: the values of constants, and only the form of tensors."""
@@ -108,12 +110,16 @@ class QParams:
 
     def tensors(self, device: torch.device) -> tuple[torch.Tensor | None, ...]:
         """The scale and zero point as kernels read them: dense tensors, or None for a single number."""
-        if device not in self._on_device:
-            tensors = tuple(_on_device(value, device) for value in self._values)
-            if not self.is_constant:
-                return tensors
-            self._on_device[device] = tensors
-        return self._on_device[device]
+        constants = self._on_device.get(device)
+        if constants is None:
+            made = tuple(map(_constant_tensor, self._values, (torch.float32, torch.int32), (device, device)))
+            constants = self._on_device.setdefault(device, made)
+        if not self.leaves:
+            return constants
+        return tuple(
+            value.detach().to(device).contiguous() if isinstance(value, torch.Tensor) else constant
+            for value, constant in zip(self._values, constants)
+        )
 
     @cached_property
     def _on_device(self) -> dict[torch.device, tuple[torch.Tensor | None, ...]]:
@@ -127,7 +133,7 @@ class QParams:
         """Constants are equal by value and tensors by identity, since their values may change."""
         if not isinstance(other, QParams) or self.key != other.key:
             return False
-        return all(a is b for a, b in zip(self._values, other._values) if isinstance(a, torch.Tensor))
+        return all(a is b for a, b in zip(self.leaves, other.leaves))
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -143,17 +149,21 @@ class QParams:
 
 @dataclass(frozen=True, eq=False)
 class QTensor:
-    """Plain int8, uint8 or int32 `data`, and the parameters that give it real values."""
+    """Plain int8, uint8 or int32 `data`, and the parameters that give it real values.
 
-    data: torch.Tensor
+    `data` is a tensor, a NumPy array or a CuPy array. Ops answer in the kind of their first operand.
+    """
+
+    data: Any
     qparams: QParams
 
     def __post_init__(self) -> None:
-        if not isinstance(self.data, torch.Tensor):
-            raise TypeError(f"data must be a tensor, got {type(self.data).__name__}")
+        is_tensor = isinstance(self.data, torch.Tensor)
+        if not (is_tensor or arrays.is_array(self.data)):
+            raise TypeError(f"data must be a tensor or an array, got {type(self.data).__name__}")
         if not isinstance(self.qparams, QParams):
             raise TypeError(f"qparams must be a QParams, got {self.qparams!r}")
-        if self.data.dtype != self.qparams.dtype:
+        if (self.data.dtype if is_tensor else arrays.torch_dtype(self.data.dtype)) != self.qparams.dtype:
             raise TypeError(f"data has dtype {self.data.dtype}, but qparams.dtype is {self.qparams.dtype}")
         self.qparams.check_shape(self.data.shape)
 
@@ -163,22 +173,104 @@ class QTensor:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.data.dtype
+        return self.qparams.dtype
 
     @property
     def device(self) -> torch.device:
         return self.data.device
 
     def to(self, device: torch.device | str) -> "QTensor":
-        return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), self)
+        x = self if isinstance(self.data, torch.Tensor) else as_torch(self)
+        return unchecked(x.data.to(device), x.qparams.to(device))
 
 
-def unchecked(data: torch.Tensor, qparams: QParams) -> QTensor:
+def unchecked(data: Any, qparams: QParams) -> QTensor:
     """A QTensor of parts that are known to fit, without the cost of checking them again."""
     result = object.__new__(QTensor)
     object.__setattr__(result, "data", data)
     object.__setattr__(result, "qparams", qparams)
     return result
+
+
+def as_torch(value: Any) -> Any:
+    """A NumPy or CuPy array, or a QTensor of one, as a view of it in torch. Anything else passes."""
+    if isinstance(value, QTensor) and not isinstance(value.data, torch.Tensor):
+        return unchecked(arrays.to_tensor(value.data), value.qparams)
+    return arrays.to_tensor(value) if arrays.is_array(value) else value
+
+
+def static(number: Any) -> Any:
+    """The number itself, where a tracer would hold a symbol for it."""
+    if not torch.compiler.is_compiling():
+        return number
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import, unless tracing
+
+    return guard_scalar(number)
+
+
+def _checked_form(name: str, value: Any, dtype: torch.dtype) -> Any:
+    floating = name == "scale"
+    if not isinstance(value, (float, int, tuple, list, torch.Tensor)) and arrays.is_cupy(value):
+        value = arrays.to_tensor(value)
+    if (
+        isinstance(value, (torch.Tensor, np.ndarray))
+        and value.ndim > 1
+        and prod(value.shape) not in value.shape
+    ):
+        raise ValueError(f"{name} must be one value or a vector, got shape {tuple(value.shape)}")
+    if isinstance(value, torch.Tensor):
+        if not (value.is_floating_point() if floating else value.dtype in (torch.int32, dtype)):
+            wanted = "floating" if floating else f"torch.int32 or {dtype}"
+            raise TypeError(f"a {name} tensor must be {wanted}, got {value.dtype}")
+        return value
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.reshape(-1).tolist()
+    numbers = value if isinstance(value, (list, tuple)) else (value,)
+    kinds = (float, int, Real) if floating else (int, Integral)
+    for number in numbers:
+        if isinstance(number, bool) or not isinstance(number, kinds):
+            wanted = "a number" if floating else "an integer"
+            raise TypeError(f"{name} must be {wanted}, a sequence of them or a tensor, got {number!r}")
+    numbers = [float(number) if floating else int(number) for number in numbers]
+    if torch.compiler.is_compiling():
+        numbers = [static(number) for number in numbers]
+    return numbers[0] if len(numbers) == 1 else tuple(numbers)
+
+
+def _fill(
+    qparams: QParams,
+    scale: Any,
+    zero_point: Any,
+    dtype: torch.dtype,
+    axis: int | None,
+    text: str | None = None,
+) -> QParams:
+    constant = [isinstance(value, (float, int, tuple)) for value in (scale, zero_point)]
+    if text is None:
+        numbers = (scale if constant[0] else None, zero_point if constant[1] else None)
+        text = repr((*numbers, _DTYPE_NAMES[dtype], axis))
+    put = object.__setattr__
+    put(qparams, "scale", scale)
+    put(qparams, "zero_point", zero_point)
+    put(qparams, "dtype", dtype)
+    put(qparams, "axis", axis)
+    put(qparams, "channels", _count(zero_point) if _count(scale) == 1 else _count(scale))
+    put(qparams, "leaves", (() if constant[0] else (scale,)) + (() if constant[1] else (zero_point,)))
+    put(qparams, "text", text)
+    return qparams
+
+
+def _parsed(text: str) -> tuple[Any, ...]:
+    """`ast.literal_eval` would do, if torch.compile could follow it."""
+    values, dtype, axis = text[1:-1].rsplit(", ", 2)
+    scale, _, zero_point = values.partition("), " if values.startswith("(") else ", ")
+    return _numbers(scale, float), _numbers(zero_point, int), dtype[1:-1], _numbers(axis, int)
+
+
+def _numbers(text: str, kind: type) -> Any:
+    if text.startswith("("):
+        return tuple([kind(number) for number in text.strip("()").split(", ") if number])
+    return None if text == "None" else kind(text)
 
 
 def _count(value: Any) -> int:
@@ -189,44 +281,38 @@ def _count(value: Any) -> int:
 
 def _host_values(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.flatten().tolist() if value.is_cpu else ()
+        has_values = not torch.compiler.is_compiling() and type(value) in (torch.Tensor, torch.nn.Parameter)
+        return value.flatten().tolist() if has_values and value.is_cpu else ()
     return value if isinstance(value, tuple) else (value,)
 
 
 def _key(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         return value.numel(), value.dtype, value.device
+    if isinstance(value, int):
+        return value
     # Bytes remember their hash, which a long tuple would compute on every call.
-    return np.array(value, np.float64).tobytes() if isinstance(value, tuple) else value
+    values = value if isinstance(value, tuple) else (value,)
+    return array("f" if values and isinstance(values[0], float) else "i", values).tobytes()
 
 
-def _on_device(value: Any, device: torch.device) -> torch.Tensor | None:
-    if isinstance(value, tuple):
-        dtype = torch.float32 if value and isinstance(value[0], float) else torch.int32
-        return torch.tensor(value, dtype=dtype, device=device)
-    return value.detach().to(device).contiguous() if isinstance(value, torch.Tensor) else None
+def _constant_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor | None:
+    return torch.tensor(value, dtype=dtype, device=device) if isinstance(value, tuple) else None
 
 
-def _flatten(x: QTensor) -> tuple[list[Any], Any]:
+def _flatten(x: QTensor) -> tuple[list[Any], str]:
     """Tensors are leaves; constant parameters belong to the structure."""
-    q = x.qparams
-    constants = [None if isinstance(value, torch.Tensor) else value for value in (q.scale, q.zero_point)]
-    tensors = [value for value in (q.scale, q.zero_point) if isinstance(value, torch.Tensor)]
-    return [x.data, *tensors], (*constants, q.dtype, q.axis)
+    return [x.data, *x.qparams.leaves], x.qparams.text
 
 
-def _unflatten(leaves: Any, context: Any) -> QTensor:
-    # Tracers put stand-ins of any type in the leaves, so nothing is checked.
+def _unflatten(leaves: Any, text: str) -> QTensor:
     data, *tensors = leaves
-    qparams = object.__new__(QParams)
-    for name, value in zip(("scale", "zero_point", "dtype", "axis"), context):
-        object.__setattr__(qparams, name, tensors.pop(0) if value is None and name != "axis" else value)
-    return unchecked(data, qparams)
+    return unchecked(data, QParams.from_text(text, tensors))
 
 
-def _flatten_with_keys(x: QTensor) -> tuple[list[Any], Any]:
-    leaves, context = _flatten(x)
-    return [(pytree.SequenceKey(index), leaf) for index, leaf in enumerate(leaves)], context
+def _flatten_with_keys(x: QTensor) -> tuple[list[Any], str]:
+    leaves, text = _flatten(x)
+    return [(pytree.SequenceKey(index), leaf) for index, leaf in enumerate(leaves)], text
 
 
 pytree.register_pytree_node(

@@ -1,0 +1,91 @@
+"""A module for each op without packed weights."""
+
+from collections.abc import Callable
+from inspect import Signature, signature
+from typing import Any, ClassVar, Self
+
+import torch
+
+from gpuq.functional import convert, dynamic, pad, pointwise, pool, resize, softmax
+from gpuq.nn.module import Module, describe_arguments
+from gpuq.quant import QParams, QTensor, as_torch
+
+
+class Layer(Module):
+    """Holds a function's arguments as attributes. A call gives the first `inputs` of them, and `out`."""
+
+    function: ClassVar[Callable[..., Any]]
+    __signature__: ClassVar[Signature]
+    _names: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls, function: Callable[..., Any] | None = None, inputs: int = 1) -> None:
+        super().__init_subclass__()
+        if function is not None:
+            held = [p for p in [*signature(function).parameters.values()][inputs:] if p.name != "out"]
+            # The first may come by position, as in `Add(qparams)`, even where the function wants a keyword.
+            held = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) if p is held[0] else p for p in held]
+            cls.function, cls.__signature__ = function, Signature(held)
+            cls._names = tuple(p.name for p in held)
+            cls.__doc__ = f"`gpuq.{function.__name__}` as a module.\n\n{function.__doc__}"
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        bound = self.__signature__.bind(*args, **kwargs)
+        bound.apply_defaults()
+        arguments = {name: _held(value) for name, value in bound.arguments.items()}
+        tensors = [value for value in arguments.values() if isinstance(value, (torch.Tensor, QTensor))]
+        tensors += [
+            leaf for value in arguments.values() if isinstance(value, QParams) for leaf in value.leaves
+        ]
+        super().__init__(tensors[0].device if tensors else "cpu")
+        vars(self).update(arguments)
+
+    def forward(self, *inputs: Any, out: Any = None) -> Any:
+        return type(self).function(*inputs, out=out, **{name: getattr(self, name) for name in self._names})
+
+    def extra_repr(self) -> str:
+        defaults = {p.name: p.default for p in self.__signature__.parameters.values()}
+        return ", ".join(describe_arguments({name: getattr(self, name) for name in self._names}, defaults))
+
+
+def _held(value: Any) -> Any:
+    if isinstance(value, (torch.Tensor, QTensor)) or getattr(value, "ndim", 0):
+        value = as_torch(value)
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+class Affine(Layer, function=pointwise.affine):
+    @classmethod
+    def from_float(cls, module: torch.nn.Module, qparams: QParams, **options: Any) -> Self:
+        """The twin of a batch norm in eval mode."""
+        if getattr(module, "running_var", None) is None:
+            raise TypeError(f"module must be a batch norm with running statistics, got {module!r}")
+        norm: Any = module
+        weight = (norm.running_var.double() + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
+        bias = (0 if norm.bias is None else norm.bias) - norm.running_mean * weight
+        return cls(weight.float(), bias.float(), qparams=qparams, **options)
+
+
+# fmt: off
+class Quantize(Layer, function=convert.quantize): ...
+class Dequantize(Layer, function=convert.dequantize): ...
+class Requantize(Layer, function=convert.requantize): ...
+class DynamicQuantize(Layer, function=dynamic.dynamic_quantize): ...
+class Cat(Layer, function=convert.cat): ...
+class Add(Layer, function=pointwise.add, inputs=2): ...
+class Sub(Layer, function=pointwise.sub, inputs=2): ...
+class Mul(Layer, function=pointwise.mul, inputs=2): ...
+class Lookup(Layer, function=pointwise.lookup): ...
+class MaxPool1d(Layer, function=pool.max_pool1d): ...
+class MaxPool2d(Layer, function=pool.max_pool2d): ...
+class MaxPool3d(Layer, function=pool.max_pool3d): ...
+class AvgPool1d(Layer, function=pool.avg_pool1d): ...
+class AvgPool2d(Layer, function=pool.avg_pool2d): ...
+class AvgPool3d(Layer, function=pool.avg_pool3d): ...
+class AdaptiveAvgPool1d(Layer, function=pool.adaptive_avg_pool1d): ...
+class AdaptiveAvgPool2d(Layer, function=pool.adaptive_avg_pool2d): ...
+class AdaptiveAvgPool3d(Layer, function=pool.adaptive_avg_pool3d): ...
+class GlobalAvgPool(Layer, function=pool.global_avg_pool): ...
+class Pad(Layer, function=pad.pad): ...
+class Resize(Layer, function=resize.resize): ...
+class Softmax(Layer, function=softmax.softmax): ...
+# fmt: on
