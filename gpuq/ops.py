@@ -1,5 +1,104 @@
-"""The entry to every op."""
+"""The entry to every op: eager calls go to the launcher, and traced ones to the registered op."""
 
-from gpuq.launch import call
+from contextlib import nullcontext
+from typing import Any
 
-__all__ = ["call"]
+import torch
+from torch import Tensor
+from torch._C import _get_tracing_state, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
+
+from gpuq import arrays, launch, traced
+from gpuq.packing import PackedWeight
+from gpuq.plans.config import Config
+from gpuq.quant import QParams, QTensor, as_torch
+from gpuq.spec.op import Op
+
+
+def is_traced() -> bool:
+    """Whether torch.compile, torch.jit.trace or a dispatch mode (torch.export, fake tensors) is watching."""
+    return bool(is_dynamo_compiling() or _len_torch_dispatch_stack() or _get_tracing_state())
+
+
+def call(
+    op: type[Op],
+    operands: tuple[Any, ...],
+    qparams: QParams | None,
+    options: tuple[Any, ...],
+    out: Any = None,
+    packed: Any = None,
+    config: Config | None = None,
+) -> Any:
+    """Run `op`, as `launch.call` does. The result is `out`, or else of the first operand's kind."""
+    if is_traced():
+        _refuse_gradients(operands)
+        return _call_any(traced.call, op, operands, qparams, options, out, packed, config)
+    for value in operands:
+        if value is not None:
+            if type(value) is QTensor:
+                value = value.data
+            if type(value) is not Tensor or value.requires_grad:
+                break
+    else:
+        if out is None or type(out) is Tensor:
+            return launch.call(op, operands, qparams, options, out, packed, config)
+    _refuse_gradients(operands)
+    return _call_any(launch.call, op, operands, qparams, options, out, packed, config)
+
+
+def pack_for_call(
+    weight: QTensor, bias: Any, transposed: bool, groups: int
+) -> PackedWeight | traced.Unpacked:
+    """What `call` takes in place of a plain weight."""
+    kind = traced.Unpacked if is_traced() else PackedWeight
+    return kind(as_torch(weight), as_torch(bias), transposed, groups)
+
+
+def _call_any(
+    run: Any, op: type[Op], operands: tuple[Any, ...], qparams: Any, options: Any, out: Any, *rest: Any
+) -> Any:
+    """Call `run` on tensors that are views of the NumPy and CuPy arrays among the arguments."""
+    data = [value.data if isinstance(value, QTensor) else value for value in (*operands, out)]
+    given = [value for value in data if arrays.is_array(value)]
+    if not given:
+        return run(op, operands, qparams, options, out, *rest)
+    if arrays.is_array(out) and not (arrays.is_cupy(out) or out.flags.writeable):
+        raise ValueError("out must be writeable, got a read-only array")
+    options = tuple(map(arrays.torch_dtype, options))
+    on_gpu = next(filter(arrays.is_cupy, given), None)
+    with nullcontext() if on_gpu is None else arrays.on_stream_of(on_gpu):
+        result = run(op, tuple(map(as_torch, operands)), qparams, options, as_torch(out), *rest)
+        if out is None:
+            return arrays.to_array(result, data[0]) if arrays.is_array(data[0]) else result
+        if arrays.is_array(out) and not arrays.can_view(out):
+            out[...] = arrays.to_array(result, out)
+        return out
+
+
+def _refuse_gradients(operands: tuple[Any, ...]) -> None:
+    """Parameters require gradients by default, so only a tensor that was told to is asking for one."""
+    if not torch.is_grad_enabled():
+        return
+    for value in operands:
+        tensor = value.data if isinstance(value, QTensor) else value
+        if isinstance(tensor, Tensor) and tensor.requires_grad and _comes_from_a_watched_input(tensor):
+            raise RuntimeError(
+                "gpuq's ops round to integers and have no gradient, but an input has requires_grad=True. "
+                "Detach it, or call under torch.no_grad()."
+            )
+
+
+def _comes_from_a_watched_input(tensor: Tensor) -> bool:
+    if tensor.is_leaf:
+        return not isinstance(tensor, torch.nn.Parameter)
+    if is_dynamo_compiling():
+        return False  # it cannot follow autograd's graph
+    nodes: list[Any] = [tensor.grad_fn]
+    seen = {None, *nodes}
+    for node in nodes:
+        if hasattr(node, "variable") and not isinstance(node.variable, torch.nn.Parameter):
+            return True
+        parents = {parent for parent, _ in node.next_functions} - seen
+        seen |= parents
+        nodes += parents
+    return False

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from gpuq import arrays
 
 RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255), torch.int32: (-(2**31), 2**31 - 1)}
+_CONSTANTS = (float, int, tuple)
 _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in RANGES}
 # The numbers that round to a positive, finite float32.
 _SCALES = (2.0**-150, 2.0**128 - 2.0**103)
@@ -62,11 +63,15 @@ class QParams:
     def from_text(text: str, leaves: Sequence[Any]) -> "QParams":
         """The parameters with this `text` and these `leaves`. Tracers' stand-ins pass: nothing is checked."""
         scale, zero_point, dtype, axis = _parsed(text)
-        scale, zero_point = (
-            leaves[0] if scale is None else scale,
-            leaves[-1] if zero_point is None else zero_point,
-        )
+        scale, zero_point = _placed(scale, zero_point, leaves)
         return _fill(object.__new__(QParams), scale, zero_point, getattr(torch, dtype), axis, text)
+
+    def with_leaves(self, leaves: Sequence[torch.Tensor]) -> "QParams":
+        """The same constants, and their copies on each device, with other tensors. Nothing is checked."""
+        scale, zero_point = _placed(self.scale, self.zero_point, leaves)
+        result = _fill(object.__new__(QParams), scale, zero_point, self.dtype, self.axis, self.text)
+        vars(result)["_on_device"] = self._on_device
+        return result
 
     def check_values(self) -> None:
         """Check every value that the host can see without waiting for a GPU."""
@@ -201,7 +206,7 @@ def as_torch(value: Any) -> Any:
 
 def static(number: Any) -> Any:
     """The number itself, where a tracer would hold a symbol for it."""
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling() and not isinstance(number, torch.types.py_sym_types):
         return number
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import, unless tracing
 
@@ -232,9 +237,16 @@ def _checked_form(name: str, value: Any, dtype: torch.dtype) -> Any:
             wanted = "a number" if floating else "an integer"
             raise TypeError(f"{name} must be {wanted}, a sequence of them or a tensor, got {number!r}")
     numbers = [float(number) if floating else int(number) for number in numbers]
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         numbers = [static(number) for number in numbers]
     return numbers[0] if len(numbers) == 1 else tuple(numbers)
+
+
+def _placed(scale: Any, zero_point: Any, leaves: Sequence[Any]) -> tuple[Any, Any]:
+    return (
+        scale if isinstance(scale, _CONSTANTS) else leaves[0],
+        zero_point if isinstance(zero_point, _CONSTANTS) else leaves[-1],
+    )
 
 
 def _fill(
@@ -245,7 +257,7 @@ def _fill(
     axis: int | None,
     text: str | None = None,
 ) -> QParams:
-    constant = [isinstance(value, (float, int, tuple)) for value in (scale, zero_point)]
+    constant = [isinstance(value, _CONSTANTS) for value in (scale, zero_point)]
     if text is None:
         numbers = (scale if constant[0] else None, zero_point if constant[1] else None)
         text = repr((*numbers, _DTYPE_NAMES[dtype], axis))
