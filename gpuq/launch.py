@@ -105,6 +105,13 @@ def call(
         key = plan = None  # an argument of the wrong type, which planning will name
 
     if plan is None:
+        if operands and getattr(getattr(operands[0], "data", None), "is_meta", False):
+            spec = check(op, _with_weight(operands, packed), qparams, options)
+            return (
+                torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
+                if out is None
+                else out
+            )
         plan = _plan(op, operands, qparams, options, out, packed, config, mode)
         if plan.reusable and key is not None:
             if len(cache) >= MAX_PLANS:
@@ -158,7 +165,7 @@ def _plan(
         qparams is not None
     )
     plan = Plan(spec, _device(everything, params, out))
-    target = _target(spec, out, len(everything))
+    result = target(spec, out, len(everything))
     _check_values(spec, operands, qparams, packed)
     plan.reads_params = any(q and (q.channels != 1 or not q.is_constant) for q in params)
     changeable = [v for q in params if q for v in (q.scale, q.zero_point)] + [*operands[2:]] * (
@@ -201,8 +208,8 @@ def _plan(
     else:
         gpu = gpus.present(plan.device.index) if plan.device.type == "cuda" else gpus.typical("sm90")
     builder = Builder(gpu, (len(everything) + 1) * SLOTS, packed, keep, run_now, config)  # type: ignore[arg-type]
-    if target.numel:
-        PLANNERS[op](spec, target, builder)
+    if result.numel:
+        PLANNERS[op](spec, result, builder)
         plan.config = builder.config
     plan.launches, plan.scratches, plan.run = builder.launches, builder.scratches, runner(builder.launches)
     if isinstance(mode, DryRun):
@@ -253,7 +260,7 @@ def _device(operands: tuple[Any, ...], params: list[Any], out: Any) -> torch.dev
     return device
 
 
-def _target(spec: Op, out: Any, index: int) -> Operand:
+def target(spec: Op, out: Any, index: int) -> Operand:
     if out is None:
         return Operand(index * SLOTS, spec.shape, spec.strides, spec.dtype)
     if not isinstance(out, torch.Tensor):

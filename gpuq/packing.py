@@ -2,17 +2,20 @@
 
 from collections.abc import Hashable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 
-from gpuq.quant import RANGES, QParams, QTensor, unchecked
+from gpuq.quant import RANGES, QParams, QTensor, as_torch, unchecked
 from gpuq.spec import checks
 from gpuq.spec.conv import BIAS_DTYPES
 from gpuq.spec.operand import describe
 
 # Weights are widened this many at a time, so that checking them takes little memory.
 _CHUNK = 2**22
+# Packed weights by the `id` of their snapshot, which is all that a traced call can hand over.
+OWNERS: "WeakValueDictionary[int, PackedWeight]" = WeakValueDictionary()
 
 
 class PackedWeight:
@@ -41,6 +44,7 @@ class PackedWeight:
             # These wait for the GPU, which a later call must not.
             self._sums(groups if transposed else 0)
             self.weight.qparams.tensors(weight.device)
+        OWNERS[id(self.weight.data)] = self
 
     @property
     def shape(self) -> torch.Size:
@@ -154,6 +158,7 @@ def pack(
     Weights whose sums can overflow int32 are refused. `input_qparams` narrows that check to one input zero
     point. `transposed` marks the weight of a transposed convolution with `groups` groups.
     """
+    weight, bias = as_torch(weight), as_torch(bias)
     if isinstance(weight, QTensor) and len(weight.shape) > 2 and weight.qparams.channels > 1:
         transposed = transposed or weight.qparams.axis in (1, 1 - len(weight.shape))
     packed = PackedWeight(weight, bias, transposed, checks.integer("groups", groups, 1))

@@ -29,7 +29,9 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
     x = clip(x, -18.0, 18.0)
     square = x * x
     p = fma(square, tl.full((), 4.37031012579801e-11, tl.float32), 1.15627324459942e-07)
-    p = fma(fma(fma(p, square, 6.08574864600143e-05), square, 8.51377133304701e-03), square, 0.248287947061529)
+    p = fma(
+        fma(fma(p, square, 6.08574864600143e-05), square, 8.51377133304701e-03), square, 0.248287947061529
+    )
     q = fma(square, tl.full((), 6.10247389755681e-13, tl.float32), 5.76102136993427e-09)
     q = fma(fma(q, square, 6.29106785017040e-06), square, 1.70198817374094e-03)
     q = fma(fma(q, square, 1.16817656904453e-01), square, 9.93151921023180e-01)
@@ -64,7 +66,10 @@ def bounds(y: tl.tuple, ACTIVATION: tl.constexpr, TIES: tl.constexpr) -> tuple[t
     if ACTIVATION == "relu6":
         six = round_whole(clip(divide(6.0, scale), 0.0, 512.0), TIES).to(tl.int32)
         high = clip(zero_point + six, low, high)
-    if ACTIVATION == "relu" or ACTIVATION == "relu6":
+    if ACTIVATION == "xnnpack_relu6":
+        six = clip(divide(6.0, scale) + zero_point.to(tl.float32), low.to(tl.float32), high.to(tl.float32))
+        high = round_whole(six, "half_even").to(tl.int32)
+    if ACTIVATION == "relu" or (ACTIVATION == "relu6" or ACTIVATION == "xnnpack_relu6"):
         low = clip(zero_point, low, high)
     return low, high
 
@@ -110,5 +115,5 @@ def finish_packed(
         steps = tl.maximum(steps, (low - y[1]).to(tl.float32))
     if BOUNDED[1]:
         steps = tl.minimum(steps, (high - y[1]).to(tl.float32))
-    code: tl.constexpr = _PACK_SIGNED if DTYPE == tl.int8 else _PACK_UNSIGNED
+    code: tl.constexpr = _PACK_SIGNED if tl.int8 == DTYPE else _PACK_UNSIGNED
     return tl.inline_asm_elementwise(code, "=r,f,f,f,f,r,r,r,r", [steps, y[1]], DTYPE, is_pure=True, pack=4)

@@ -58,8 +58,13 @@ def quantize(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
 def requantize(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
     data, scale, zero_point = _operand(values, 0)
     y = _result(values)
-    if OPTIONS.numerics == "tflite":
+    if OPTIONS.numerics != "onnx":
         whole = scale_by(centered(data, zero_point), scale.to(tl.float64) / y[0].to(tl.float64))
+        if OPTIONS.numerics == "xnnpack":
+            ratio = divide(scale, y[0])
+            factor = round_whole(tl.minimum(256 * ratio, 2.0**15), "half_even").to(tl.int32)
+            coarse = (centered(data, zero_point) * factor + 128) >> 8
+            whole = tl.where((ratio >= 2.0**-8) & (ratio <= 2.0**7), coarse, whole)
         return clip(whole.to(tl.int64) + y[1], y[2], y[3])
     else:
         return _round(divide(dequantize(values, OPTIONS), y[0]), y, OPTIONS)
@@ -113,7 +118,9 @@ def add(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
             total = a.to(tl.int32) * a_factor + (b.to(tl.int32) * b_factor + offset)
             return finish_whole(total >> shift, y, OPTIONS.activation, "half_even")
         else:
-            offset = y[1].to(tl.float32) - fma(a_ratio, a_zero.to(tl.float32), b_ratio * b_zero.to(tl.float32))
+            offset = y[1].to(tl.float32) - fma(
+                a_ratio, a_zero.to(tl.float32), b_ratio * b_zero.to(tl.float32)
+            )
             value = fma(a.to(tl.float32), a_ratio, fma(b.to(tl.float32), b_ratio, offset))
             return _round_stored(value, y, OPTIONS)
 

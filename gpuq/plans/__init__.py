@@ -1,5 +1,5 @@
 """From a validated op to its launches: one planner per op, which registers itself on import."""
 
-from gpuq.plans import pointwise
+from gpuq.plans import conv, pointwise, pool
 
-__all__ = ["pointwise"]
+__all__ = ["conv", "pointwise", "pool"]

@@ -29,8 +29,11 @@ def _dequantize(spec: Dequantize, out: Operand, builder: Builder) -> None:
 
 @planner(Requantize)
 def _requantize(spec: Requantize, out: Operand, builder: Builder) -> None:
-    options = Options(spec.numerics, to_int32=spec.dtype == torch.int32)
-    add_stream(builder, formulas.requantize, options, out, [*quantized(spec.x), *result(spec.y, len(spec.shape))])
+    left_to_tflite = spec.numerics == "xnnpack" and not spec.x.dtype == spec.dtype != torch.int32
+    options = Options("tflite" if left_to_tflite else spec.numerics, to_int32=spec.dtype == torch.int32)
+    add_stream(
+        builder, formulas.requantize, options, out, [*quantized(spec.x), *result(spec.y, len(spec.shape))]
+    )
 
 
 @planner(Cat)

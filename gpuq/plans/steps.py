@@ -17,6 +17,7 @@ from math import gcd
 from typing import Any
 
 import torch
+import triton.language as tl
 
 from gpuq.gpus import Gpu
 from gpuq.packing import PackedWeight
@@ -128,6 +129,15 @@ def stride(value: int) -> Const | Multiple:
 def needs_64_bits(*operands: Operand | None) -> bool:
     """Whether an offset may pass int32. The margin covers the masked lanes of the last tile."""
     return any(max(o.span, o.numel) >= 2**31 - 2**24 for o in operands if isinstance(o, Operand))
+
+
+def index_type(*operands: Operand | None) -> tl.dtype:
+    return tl.int64 if needs_64_bits(*operands) else tl.int32
+
+
+def varies(parameter: Any) -> bool:
+    """Whether a scale or zero point is per channel."""
+    return isinstance(parameter, Operand) and bool(parameter.shape)
 
 
 def cdiv(a: int, b: int) -> int:

@@ -1,1 +1,5 @@
 generation = 0
+
+
+def lookup(gpu, key):
+    return []

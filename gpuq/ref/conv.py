@@ -138,10 +138,7 @@ def _requantize(
     if y is None:
         return sums
     if numerics == "tflite" and residual is None and not finish.curved:
-        # TFLite's uint8 kernels multiply the two scales in float32, and its int8 kernels in float64.
-        unsigned = x.data.dtype == np.uint8
-        multiplier = sum_scale.astype(np.float64) if unsigned else x_scale.astype(np.float64) * weight_scale
-        multiplier = multiplier / y.scale
+        multiplier = x_scale.astype(np.float64) * weight_scale / y.scale
         whole = round_half_away(sums * multiplier) if dense else scale_by(sums, multiplier)
         return limit(whole, y, finish, numerics)
     steps = sums.astype(np.float32) * (sum_scale / y.scale)

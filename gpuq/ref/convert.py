@@ -17,9 +17,15 @@ def dequantize(x: Quantized) -> Array:
 
 
 def requantize(x: Quantized, y: Params, numerics: str = "onnx") -> Array:
-    if numerics == "tflite":
-        return saturate(scale_by(x.centered(), x.scale.astype(np.float64) / y.scale), y.zero_point, y.dtype)
-    return quantize(x.real(), y)
+    if numerics == "onnx":
+        return quantize(x.real(), y)
+    whole = scale_by(x.centered(), x.scale.astype(np.float64) / y.scale)
+    if numerics == "xnnpack" and x.data.dtype == y.dtype != np.int32:
+        # XNNPACK has eight fractional bits, and leaves ratios that they cannot hold to TFLite.
+        ratio = x.scale / y.scale
+        coarse = (x.centered() * np.rint(256 * ratio).astype(np.int64) + 128) >> 8
+        whole = np.where((ratio >= 2**-8) & (ratio <= 2**7), coarse, whole)
+    return saturate(whole, y.zero_point, y.dtype)
 
 
 def cat(inputs: list[Quantized], y: Params, dim: int, numerics: str = "onnx") -> Array:

@@ -7,7 +7,8 @@ import numpy as np
 from gpuq.ref.arithmetic import fma, round_half_away, saturate
 from gpuq.ref.values import Array, Params
 
-CLIPS = ("relu", "relu6")
+# XNNPACK's ReLU6 adds the zero point to its bound before rounding it.
+CLIPS = ("relu", "relu6", "xnnpack_relu6")
 CURVES = ("leaky_relu", "hardswish", "hardsigmoid", "sigmoid", "silu")
 
 # Eigen's rational sigmoid, highest power first.
@@ -80,6 +81,8 @@ def limit(whole: Array, y: Params, finish: Finish, numerics: str = "onnx") -> Ar
         whole = np.fmax(whole, 0)
     if finish.activation == "relu6":
         whole = np.fmin(whole, (round_half_away if numerics == "tflite" else np.rint)(6 / y.scale))
+    if finish.activation == "xnnpack_relu6":
+        whole = np.fmin(whole, np.rint(6 / y.scale + y.zero_point.astype(np.float32)) - y.zero_point)
     stored = saturate(whole, y.zero_point, y.dtype)
     return np.clip(stored, *finish.clamp) if finish.clamp else stored
 

@@ -67,4 +67,9 @@ def _average(total: Array, count: Array, x: Quantized, y: Params, formula: str) 
             significand, exponent = fixed_point(x.scale.astype(np.float64) / y.scale)
             shift = np.minimum(np.frexp(count.astype(np.float64))[1] - 1, 31 + exponent)
             whole = scale_fixed(total, (significand << shift) // count, exponent - shift)
+        case "xnnpack_mean":
+            zeros = count * x.zero_point
+            multiplier = (x.scale / y.scale) * (1 / count.astype(np.float32))
+            offset = y.zero_point.astype(np.float32) - zeros.astype(np.float32) * multiplier
+            whole = np.rint((total + zeros).astype(np.float32) * multiplier + offset) - y.zero_point
     return saturate(whole, y.zero_point, y.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gpuq.quant import RANGES
-from gpuq.ref.epilogue import CLIPS, CURVES, Finish
+from gpuq.ref.epilogue import CURVES, Finish
 from gpuq.spec.operand import Operand, Params
 
 BYTES = (torch.int8, torch.uint8)
@@ -93,14 +93,16 @@ def dimension(name: str, value: Any, rank: int) -> int:
     return int(value) % rank
 
 
-def finish(activation: Any, clamp: Any, dtype: torch.dtype) -> Finish:
+def finish(activation: Any, clamp: Any, dtype: torch.dtype, numerics: str = "onnx") -> Finish:
     slope = 0.01 if activation == "leaky_relu" else 0.0
     if isinstance(activation, (tuple, list)) and len(activation) == 2 and activation[0] == "leaky_relu":
         activation, slope = activation
         if not isinstance(slope, Real) or not math.isfinite(slope):
             raise ValueError(f"the slope in activation must be a finite number, got {slope!r}")
     if activation is not None:
-        one_of("activation", activation, CLIPS + CURVES)
+        one_of("activation", activation, ("relu", "relu6", *CURVES))
+    if (activation, numerics) == ("relu6", "xnnpack"):
+        activation = "xnnpack_relu6"
     if clamp is not None:
         if not isinstance(clamp, (tuple, list)) or len(clamp) != 2:
             raise TypeError(f"clamp must be a pair (qmin, qmax), got {clamp!r}")

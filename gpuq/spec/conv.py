@@ -53,7 +53,7 @@ class Weighted(Op):
             if checks.quantized("residual", residual).shape != shape:
                 raise ValueError(f"residual must have the result's shape {shape}, got {residual.shape}")
             checks.channel_axis("residual", residual.params, axis)
-        finish = checks.finish(activation, clamp, dtype)
+        finish = checks.finish(activation, clamp, dtype, numerics)
         is_packed = packed_bias is not None
         return (
             shape,

@@ -41,7 +41,7 @@ class Add(Binary):
     def check(cls, operands: list[Any], y: Params | None, options: tuple[Any, ...]) -> Self:
         sign, channels_last, activation, clamp, numerics = options
         a, b, y = checks.quantized("a", operands[0]), checks.quantized("b", operands[1]), checks.result(y)
-        shape, finish = checks.broadcast(a=a, b=b), checks.finish(activation, clamp, y.dtype)
+        shape, finish = checks.broadcast(a=a, b=b), checks.finish(activation, clamp, y.dtype, numerics)
         if checks.numerics(numerics) == "xnnpack":
             _check_ratios(y, a=a, b=b)
         if sign == 1 and _repeats_innermost(a.shape, shape, channels_last):
@@ -63,7 +63,7 @@ class Mul(Binary):
     def check(cls, operands: list[Any], y: Params | None, options: tuple[Any, ...]) -> Self:
         activation, clamp, numerics = options
         a, b, y = checks.quantized("a", operands[0]), checks.quantized("b", operands[1]), checks.result(y)
-        finish = checks.finish(activation, clamp, y.dtype)
+        finish = checks.finish(activation, clamp, y.dtype, numerics)
         return cls(checks.broadcast(a=a, b=b), y.dtype, y, a, b, finish, checks.numerics(numerics))
 
     def reference(self, operands: list[Any], y: Any) -> Array:

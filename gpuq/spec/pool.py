@@ -86,7 +86,7 @@ class AdaptiveAvgPool(Pool):
         size = checks.per_axis("output_size", size, rank)
         formula = _formula(x, y, numerics, whole_image=prod(size) == 1)
         if is_mean and numerics != "onnx":
-            formula = "fixed_point" if numerics == "tflite" else "whole_image"
+            formula = "fixed_point" if numerics == "tflite" else "xnnpack_mean"
         return cls((*x.shape[:2], *size), (y or x).dtype, y or x.params, x, formula)
 
     def reference(self, operands: list[Any], y: Any) -> Array:

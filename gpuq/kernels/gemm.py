@@ -1,0 +1,207 @@
+"""Convolution as an implicit GEMM on the int8 tensor cores.
+
+Rows are output pixels, columns are output channels, and K runs over (tap, input channel), so that one
+step may span several taps. Weights are (output channels, K), zero past the last tap.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from gpuq.kernels.sums import PADDING, load_constants, load_residual, store_sums
+from gpuq.kernels.window import corner_of, locate, ravel, tap_shifts, unravel
+
+# Weights with a zero point are followed by this many rows, the first of which is 1 at each real input.
+ONES_ROWS = tl.constexpr(16)
+
+
+class Gemm(NamedTuple):
+    depth: int  # input channels per group
+    width: int  # output channels per group
+    groups: int
+    x_pitch: int
+    x_alignment: int  # of each tap's channels, in bytes
+    weight_pitch: int
+    pointwise: bool  # each output pixel reads just the input pixel of the same number
+    padding: str  # "none", "zero" (a masked load) or "row" (loaded from the folded constants)
+    block_m: int
+    block_n: int
+    block_k: int
+    steps: int  # of one split
+    splits: int
+    stages: int
+    index_type: tl.dtype
+
+
+@triton.jit
+def conv_gemm(
+    x: tl.tensor,
+    weights: tl.tensor,
+    weight_zero_points: tl.tensor,
+    partial_sums: tl.tensor,
+    sink: tl.tuple,
+    pixels: tl.tensor,
+    in_size: tl.tuple,
+    out_size: tl.tuple,
+    scatter: tl.tuple,
+    steps: tl.tensor,
+    G: tl.constexpr,
+    S: tl.constexpr,
+    E: tl.constexpr,
+) -> None:
+    """One tile per block. Neighbouring blocks share their pixels, so that those come from L2."""
+    tile, group, column, channel = _columns(G)
+    pixel = _rows(tile, G)
+    image, corner = _windows(pixel, pixels, out_size, G, S)
+    weight_rows = _weight_rows(weights, group, column, G)
+    ones_rows = (
+        weights + (G.groups * G.width + tl.arange(0, ONES_ROWS))[None, :].to(G.index_type) * G.weight_pitch
+    )
+    lane = tl.arange(0, G.block_k)[:, None]
+
+    sums = tl.zeros((G.block_m, G.block_n), tl.int32)
+    input_sums = tl.zeros((G.block_m, ONES_ROWS), tl.int32)
+    first_step = 0 if G.splits == 1 else tl.program_id(1) * G.steps
+    for step in range(steps):
+        k = (first_step + step) * G.block_k
+        inputs = _inputs(x + group * G.depth, sink, image, corner, k, in_size, G, S, E)
+        sums = tl.dot(inputs, tl.load(weight_rows + (k + lane)), sums, out_dtype=tl.int32)
+        if weight_zero_points is not None:
+            input_sums = tl.dot(inputs, tl.load(ones_rows + (k + lane)), input_sums, out_dtype=tl.int32)
+    if weight_zero_points is not None:
+        sums -= tl.sum(input_sums, 1)[:, None] * tl.load(weight_zero_points + channel)
+
+    mask = _mask(pixel, pixels, column, G)
+    if G.splits > 1:
+        tl.store(partial_sums + (pixel * G.splits + tl.program_id(1)) * E.channels + channel, sums, mask)
+    else:
+        if scatter is not None:
+            pixel = _scattered(pixel, out_size, scatter)
+        residual = load_residual(sink, pixel, channel, mask, E)
+        store_sums(sums, residual, load_constants(sink, channel, E), sink, pixel, channel, mask, E)
+
+
+@triton.jit
+def conv_gemm_persistent(
+    x: tl.tensor,
+    weights: tl.tensor,
+    sink: tl.tuple,
+    pixels: tl.tensor,
+    in_size: tl.tuple,
+    out_size: tl.tuple,
+    G: tl.constexpr,
+    S: tl.constexpr,
+    E: tl.constexpr,
+) -> None:
+    """For a short K: a block keeps its weights, and loads later tiles of pixels while it stores this one."""
+    first_tile, group, column, channel = _columns(G)
+    weight_rows = _weight_rows(weights, group, column, G)
+    kept = ()
+    for step in tl.static_range(G.steps):
+        kept = kept + (tl.load(weight_rows + (step * G.block_k + tl.arange(0, G.block_k)[:, None])),)
+    constants = load_constants(sink, channel, E)
+    walkers = tl.num_programs(0) // (G.groups * tl.cdiv(G.width, G.block_n))
+    for tile in tl.range(first_tile, tl.cdiv(pixels, G.block_m), walkers, num_stages=G.stages):
+        pixel = _rows(tile, G)
+        image, corner = _windows(pixel, pixels, out_size, G, S)
+        mask = _mask(pixel, pixels, column, G)
+        residual = load_residual(sink, pixel, channel, mask, E)
+        sums = tl.zeros((G.block_m, G.block_n), tl.int32)
+        for step in tl.static_range(G.steps):
+            inputs = _inputs(x + group * G.depth, sink, image, corner, step * G.block_k, in_size, G, S, E)
+            sums = tl.dot(inputs, kept[step], sums, out_dtype=tl.int32)
+        store_sums(sums, residual, constants, sink, pixel, channel, mask, E)
+
+
+@triton.jit
+def _columns(G: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This block's tile of pixels, its group, and its output channels within the group and overall."""
+    per_group: tl.constexpr = (G.width + G.block_n - 1) // G.block_n
+    block = tl.program_id(0)
+    group = 0 if G.groups == 1 else block // per_group % G.groups
+    column = (block % per_group * G.block_n + tl.arange(0, G.block_n))[None, :]
+    return block // (per_group * G.groups), group, column, group * G.width + column
+
+
+@triton.jit
+def _rows(tile: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    return (tl.cast(tile, G.index_type) * G.block_m + tl.arange(0, G.block_m))[:, None]
+
+
+@triton.jit
+def _mask(pixel: tl.tensor, pixels: tl.tensor, column: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    if G.width % G.block_n == 0:
+        return pixel < pixels
+    else:
+        return (pixel < pixels) & (column < G.width)
+
+
+@triton.jit
+def _weight_rows(weights: tl.tensor, group: tl.tensor, column: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    if G.width % G.block_n != 0:
+        column = tl.minimum(column, G.width - 1)
+    return weights + (group * G.width + column).to(G.index_type) * G.weight_pitch
+
+
+@triton.jit
+def _windows(
+    pixel: tl.tensor, pixels: tl.tensor, out_size: tl.tuple, G: tl.constexpr, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tuple]:
+    # Rows past the end repeat the last pixel, which spares the main loop a mask.
+    pixel = tl.minimum(pixel, pixels - 1)
+    if G.pointwise:
+        return pixel, (pixel,)
+    else:
+        image, coordinates = unravel(pixel, out_size)
+        return image, corner_of(coordinates, S)
+
+
+@triton.jit
+def _inputs(
+    x: tl.tensor,
+    sink: tl.tuple,
+    image: tl.tensor,
+    corner: tl.tuple,
+    first_k: tl.tensor,
+    in_size: tl.tuple,
+    G: tl.constexpr,
+    S: tl.constexpr,
+    E: tl.constexpr,
+) -> tl.tensor:
+    """A (pixels, K) tile of the im2col matrix, as int8."""
+    lane = tl.arange(0, G.block_k)[None, :]
+    if G.pointwise:
+        pointers = x + image * G.x_pitch + (first_k + lane)
+        inside = tl.full((), True, tl.int1)
+    else:
+        if G.depth % G.block_k == 0:
+            tap = tl.cast(first_k, tl.int32) // G.depth
+            channel = tl.multiple_of(first_k - tap * G.depth, G.block_k) + lane
+        else:
+            tap = (first_k + lane) // G.depth
+            channel = (first_k + lane) % G.depth
+        offset, inside = locate(image, corner, tap_shifts(tap, S), in_size, G.x_pitch, S)
+        pointers = x + (offset + channel)
+        if G.padding == "row":
+            padding = (sink[2] + PADDING * E.folded_pitch).to(x.dtype)
+            pointers = tl.where(inside, pointers, padding + lane)
+            pointers = tl.max_contiguous(tl.multiple_of(pointers, [1, G.x_alignment]), [1, G.x_alignment])
+    if G.padding != "zero":
+        inside = tl.full((), True, tl.int1)
+    if G.splits * G.steps * G.block_k > S.taps * G.depth:
+        inside = inside & (first_k + lane < S.taps * G.depth)
+    inputs = tl.load(pointers, inside, other=0)
+    if inputs.dtype == tl.uint8:
+        inputs = (inputs ^ 0x80).to(tl.int8, bitcast=True)  # the tensor cores get value - 128
+    return inputs
+
+
+@triton.jit
+def _scattered(pixel: tl.tensor, size: tl.tuple, scatter: tl.tuple) -> tl.tensor:
+    """One phase of a transposed convolution fills every n-th pixel. `scatter` is (size, step, start)."""
+    image, coordinates = unravel(pixel, size)
+    spread = ()
+    for axis in tl.static_range(len(size)):
+        spread = spread + (coordinates[axis] * scatter[1][axis] + scatter[2][axis],)
+    return ravel(image, spread, scatter[0])

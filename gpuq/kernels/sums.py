@@ -1,0 +1,179 @@
+"""From a tile of int32 sums to the stored result, for every kernel with weights.
+
+`fold` computes each output channel's constants ahead of those kernels, and `store_sums` applies them.
+
+A `sink` is (out, residual, folded constants, the result's scale and zero point, the residual's scale and
+zero point, the clamp's two bounds, the slope of a leaky ReLU).
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from gpuq.kernels.arithmetic import centered, divide, fixed_point, read, round_whole, scale_fixed
+from gpuq.kernels.epilogue import finish, finish_packed, finish_whole
+
+# The rows of the folded constants, which are int32. A multiplier takes two of them.
+OFFSET, MULTIPLIER, MULTIPLIER_2 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+# Holds the input's zero point in every byte. Taps that fall on padding load from it.
+PADDING = tl.constexpr(3)
+FOLDED_ROWS = 4
+
+
+class Ending(NamedTuple):
+    """`formula` is "exact" (int32 sums), "float32", or TFLite's "fixed_point" or "float64"."""
+
+    formula: str
+    activation: str | None
+    channels: int
+    out_pitch: int
+    residual_pitch: int
+    folded_pitch: int  # covers the last tile, so that constants load without a mask
+    per_channel: tuple[bool, bool, bool, bool]  # for the four parameters in the sink
+    bounded: tuple[bool, bool]  # whether the result's lower and upper bound may be tighter than its type's
+    ptx: bool
+
+
+class Folding(NamedTuple):
+    formula: str
+    per_channel: tuple[bool, bool, bool, bool]  # x's scale, x's zero point, the weight's scale, y's scale
+    checks_bias: bool
+
+
+@triton.jit
+def fold(
+    folded: tl.tensor,
+    weight_sums: tl.tensor,
+    bias: tl.tensor,
+    bias_stride: tl.tensor,
+    x_scale: tl.tensor,
+    x_zero_point: tl.tensor,
+    weight_scale: tl.tensor,
+    y_scale: tl.tensor,
+    channels: tl.tensor,
+    outputs_per_input: tl.tensor,
+    pitch: tl.tensor,
+    shift: tl.tensor,
+    F: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`shift` is what the sums subtract from the input. Sizes are not compiled in: all layers share this."""
+    channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    real = channel < channels
+    sx = read(x_scale, channel // outputs_per_input, real, F.per_channel[0])
+    zx = read(x_zero_point, channel // outputs_per_input, real, F.per_channel[1])
+    sw = read(weight_scale, channel, real, F.per_channel[2])
+    sum_scale = sx * sw
+
+    offset = tl.zeros((BLOCK,), tl.int32)
+    if bias is not None:
+        value = tl.load(bias + channel * bias_stride, real, other=0)
+        if value.dtype.is_floating():
+            value = tl.where(real, round_whole(divide(value, sum_scale), "half_even"), 0.0)
+            if F.checks_bias:
+                fits = ((value >= -(2.0**31)) & (value < 2.0**31)) | ~(sum_scale > 0)
+                tl.device_assert(fits, "gpuq: bias does not fit int32 at the scale x.scale * weight.scale")
+        offset += value.to(tl.int32)
+    offset -= (zx - shift) * tl.load(weight_sums + channel, real, other=0)
+    row = folded + channel
+    tl.store(row + OFFSET * pitch, offset)
+    tl.store(row + PADDING * pitch, (zx & 0xFF) * 0x01010101)
+
+    if F.formula != "exact":
+        sy = read(y_scale, channel, real, F.per_channel[3])
+        if F.formula == "float32":
+            tl.store(row + MULTIPLIER * pitch, divide(sum_scale, sy).to(tl.int32, bitcast=True))
+        else:
+            multiplier = sx.to(tl.float64) * sw.to(tl.float64) / sy.to(tl.float64)
+            if F.formula == "fixed_point":
+                first, second = fixed_point(multiplier)
+            else:
+                bits = multiplier.to(tl.int64, bitcast=True)
+                first, second = (bits >> 32).to(tl.int32), bits.to(tl.int32)
+            tl.store(row + MULTIPLIER * pitch, first)
+            tl.store(row + MULTIPLIER_2 * pitch, second)
+
+
+@triton.jit
+def load_constants(sink: tl.tuple, channel: tl.tensor, E: tl.constexpr) -> tl.tuple:
+    """What `store_sums` needs for these channels, whatever the pixels. Unused loads compile away."""
+    row = sink[2] + channel
+    real = channel < E.channels
+    y_scale = read(sink[3], channel, real, E.per_channel[0])
+    return (
+        tl.load(row + OFFSET * E.folded_pitch),
+        tl.load(row + MULTIPLIER * E.folded_pitch),
+        tl.load(row + MULTIPLIER_2 * E.folded_pitch),
+        y_scale,
+        read(sink[4], channel, real, E.per_channel[1]),
+        divide(read(sink[5], channel, real, E.per_channel[2]), y_scale),
+        read(sink[6], channel, real, E.per_channel[3]),
+    )
+
+
+@triton.jit
+def load_residual(
+    sink: tl.tuple, pixel: tl.tensor, channel: tl.tensor, mask: tl.tensor, E: tl.constexpr
+) -> tl.tensor:
+    """Apart from `store_sums`, so that a kernel can ask for it before it has the sums."""
+    if sink[1] is None:
+        return 0
+    else:
+        return tl.load(sink[1] + pixel * E.residual_pitch + channel, mask)
+
+
+@triton.jit
+def store_sums(
+    sums: tl.tensor,
+    residual: tl.tensor,
+    constants: tl.tuple,
+    sink: tl.tuple,
+    pixel: tl.tensor,
+    channel: tl.tensor,
+    mask: tl.tensor,
+    E: tl.constexpr,
+) -> None:
+    offset, multiplier, multiplier_2, y_scale, y_zero_point, residual_ratio, residual_zero_point = constants
+    y = (y_scale, y_zero_point, sink[7], sink[8], sink[9])
+    dtype: tl.constexpr = sink[0].dtype.element_ty
+    result = sums + offset
+    if E.formula == "fixed_point":
+        result = finish_whole(scale_fixed(result, multiplier, multiplier_2), y, E.activation, "half_away")
+    elif E.formula == "float64":
+        bits = (multiplier.to(tl.int64) << 32) | (multiplier_2.to(tl.int64) & 0xFFFFFFFF)
+        whole = round_whole(result.to(tl.float64) * bits.to(tl.float64, bitcast=True), "half_away")
+        result = finish_whole(
+            tl.minimum(tl.maximum(whole, -512), 512).to(tl.int32), y, E.activation, "half_away"
+        )
+    elif E.formula == "float32":
+        steps = result.to(tl.float32) * multiplier.to(tl.float32, bitcast=True)
+        if sink[1] is not None:
+            steps += centered(residual, residual_zero_point).to(tl.float32) * residual_ratio
+        if E.ptx:
+            result = finish_packed(steps, y, E.activation, E.bounded, dtype)
+        else:
+            result = finish(steps, y, E.activation)
+    tl.store(sink[0] + pixel * E.out_pitch + channel, result.to(dtype), mask)
+
+
+@triton.jit
+def reduce_splits(
+    partial_sums: tl.tensor,
+    sink: tl.tuple,
+    pixels: tl.tensor,
+    E: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """The second half of split-K. `partial_sums` is (pixels, splits, channels)."""
+    pixel = (tl.program_id(0).to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    channel = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+    mask = (pixel < pixels) & (channel < E.channels)
+    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
+    for split in tl.static_range(SPLITS):
+        sums += tl.load(partial_sums + (pixel * SPLITS + split) * E.channels + channel, mask)
+    residual = load_residual(sink, pixel, channel, mask, E)
+    store_sums(sums, residual, load_constants(sink, channel, E), sink, pixel, channel, mask, E)

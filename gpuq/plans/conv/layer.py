@@ -1,0 +1,261 @@
+"""A convolution, a transposed one or a linear layer, restated as the layers that the kernels run."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from math import gcd, log, prod
+
+from gpuq.kernels.window import Slide
+from gpuq.plans.pixels import pitch, slide
+from gpuq.plans.steps import cdiv, power_of_two
+from gpuq.quant import RANGES
+from gpuq.ref.window import Window
+from gpuq.spec.conv import Conv, ConvTranspose, Linear, Weighted
+from gpuq.spec.operand import VECTOR, Operand
+
+# Configurations are chosen for the nearest of these batches, so that all batches share a few kernels.
+BATCHES = (1, 8, 32, 256, 4096, 65536)
+# The narrowest asynchronous copy, in bytes. An input that is less aligned is copied to padded rows first.
+_LEAST_ALIGNMENT = 4
+# A transposed convolution with more phases than this spreads its input out instead.
+_MOST_PHASES = 64
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How a weight is rearranged for a layer."""
+
+    transposed_groups: int = 0  # the groups of a transposed convolution, else 0
+    phase: tuple[tuple[int, int], ...] = ()  # the first of the flipped taps and their step, on each axis
+    cell: tuple[int, ...] = ()  # the pixels that make one cell of a first layer
+    depth: int = 0  # input channels per group, after padding
+    merged: int = 1  # groups per block-diagonal tile
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`depth` and `width` are a group's input and output channels, after merging and padding.
+
+    staging: how the input is prepared: "none", "rows" (channels-last, padded) or "cells".
+    padding: "none", "zero" if the stored zero point is known to be 0, else "row".
+    scatter: for a phase of a transposed convolution, its step and start among the output's pixels.
+    """
+
+    batch: int
+    in_size: tuple[int, ...]
+    out_size: tuple[int, ...]
+    window: Window
+    input_dilation: tuple[int, ...]
+    depth: int
+    width: int
+    groups: int
+    arrangement: Arrangement
+    depthwise: bool
+    staging: str = "none"
+    alignment: int = VECTOR
+    padding: str = "none"
+    unsigned: bool = False
+    weight_zero_points: bool = False
+    has_residual: bool = False
+    ending: str = "plain"  # "plain", "costly" (many instructions or registers per output) or "exact"
+    scatter: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+
+    @cached_property
+    def slide(self) -> Slide:
+        return slide(self.window, self.in_size, self.out_size, self.input_dilation)
+
+    @property
+    def pixels(self) -> int:
+        return self.batch * prod(self.out_size)
+
+    @property
+    def channels(self) -> int:
+        return self.groups * self.width
+
+    @property
+    def k(self) -> int:
+        return self.slide.taps * self.depth
+
+    @property
+    def pointwise(self) -> bool:
+        s = self.slide
+        plain = s.taps == 1 and not s.spread and not any(s.before) and max(s.stride) == 1
+        return plain and self.in_size == self.out_size
+
+    def typical(self) -> "Layer":
+        """The layer whose configuration this one shares."""
+        return replace(self, batch=min(BATCHES, key=lambda batch: abs(log(batch / self.batch))))
+
+    @property
+    def key(self) -> str:
+        """Names the typical layer in tuning tables."""
+
+        def sizes(values: tuple[int, ...]) -> str:
+            return "x".join(map(str, values))
+
+        s = self.slide
+        flags = {
+            f"d{sizes(s.dilation)}": max(s.dilation) > 1,
+            f"spread{sizes(s.input_dilation)}": s.spread,
+            f"g{self.groups}": self.groups > 1,
+            f"align{self.alignment}": self.alignment < VECTOR,
+            f"pad-{self.padding}": self.padding != "none",
+            "u8": self.unsigned,
+            "zw": self.weight_zero_points,
+            "residual": self.has_residual,
+            self.ending: self.ending != "plain",
+            "phase": self.scatter is not None,
+        }
+        shape = f"n{self.typical().batch} {sizes(self.out_size)} c{self.depth}>{self.width}"
+        return " ".join([shape, f"k{sizes(s.kernel)} s{sizes(s.stride)}", *filter(flags.get, flags)])
+
+
+def formula(spec: Weighted) -> str:
+    """The ending's formula: TFLite's applies to all that TFLite itself can fuse."""
+    if spec.y is None:
+        return "exact"
+    if spec.numerics == "tflite" and spec.residual is None and not spec.finish.curved:
+        return "float64" if isinstance(spec, Linear) else "fixed_point"
+    return "float32"
+
+
+def as_image(spec: Weighted, operand: Operand) -> Operand:
+    """A linear layer's (..., features) as images of (batch, features, ...). Others pass as they are."""
+    if not isinstance(spec, Linear):
+        return operand
+    shape, strides = (1, *operand.shape), (0, *operand.strides)
+    return operand.view((1, shape[-1], *shape[:-1]), (0, strides[-1], *strides[:-1]))
+
+
+def layers(spec: Weighted, centered_fits_int8: bool) -> list[Layer]:
+    """One layer, or one for each phase of a transposed convolution. The result must not be empty."""
+    x = as_image(spec, spec.x)
+    if isinstance(spec, Conv):
+        geometry = x.shape[0], x.shape[2:], spec.shape[2:], spec.window, spec.input_dilation
+    elif isinstance(spec, ConvTranspose):
+        geometry = x.shape[0], x.shape[2:], spec.shape[2:], _flipped(spec.window), spec.window.stride
+    else:
+        geometry = prod(spec.shape[:-1]), (1,), (1,), Window((1,), (1,), (1,), ((0, 0),)), (1,)
+    channels = spec.shape[-1 if isinstance(spec, Linear) else 1]
+    depth, width = x.shape[1] // spec.groups, channels // spec.groups
+    arrangement = Arrangement(spec.groups if isinstance(spec, ConvTranspose) else 0, depth=depth)
+    costly = formula(spec) != "float32" or spec.finish.curved or spec.y.axis is not None
+    layer = Layer(
+        *geometry,
+        depth,
+        width,
+        spec.groups,
+        arrangement,
+        depthwise=depth == 1 and spec.groups > 1,
+        has_residual=spec.residual is not None,
+        ending="exact" if spec.y is None else "costly" if costly else "plain",
+    )
+    if layer.depthwise:
+        in_rows = pitch(x) is not None and not x.dtype.is_floating_point
+        return [replace(layer, staging="none" if in_rows else "rows")]
+
+    layer = replace(layer, weight_zero_points=not centered_fits_int8, unsigned=RANGES[x.params.dtype][0] == 0)
+    if isinstance(spec, Conv) and len(layer.in_size) == 2 and x.shape[1] <= 4 and spec.groups == 1:
+        if not layer.slide.spread:
+            return [_on_cells(layer)]
+    layer = _staged(_merged(layer), x)
+    parts = _phases(layer) if isinstance(spec, ConvTranspose) else [layer]
+    fill = "zero" if x.params.zero_point == 0 else "row"
+    return [
+        replace(part, padding=fill if any(part.slide.padded) or part.slide.spread else "none")
+        for part in parts
+    ]
+
+
+def _flipped(window: Window) -> Window:
+    """The window of the ordinary convolution, over a spread input, that a transposed one equals."""
+    padding = tuple(
+        ((kernel - 1) * dilation - before, (kernel - 1) * dilation - after)
+        for kernel, dilation, (before, after) in zip(window.kernel, window.dilation, window.padding)
+    )
+    return window._replace(stride=(1,) * len(padding), padding=padding)
+
+
+def _phases(layer: Layer) -> list[Layer]:
+    """Outputs that are a stride apart meet real inputs under the same taps, and skip all the others."""
+    steps, window = layer.input_dilation, layer.window
+    every_phase_has_taps = all(kernel >= step for kernel, step in zip(window.kernel, steps))
+    if not 1 < prod(steps) <= _MOST_PHASES or max(window.dilation) > 1 or not every_phase_has_taps:
+        return [layer]
+    parts = []
+    for starts in product(*(range(min(step, n)) for step, n in zip(steps, layer.out_size))):
+        befores = [before - start for (before, _), start in zip(window.padding, starts)]
+        first_taps = [before % step for before, step in zip(befores, steps)]
+        part = window._replace(
+            kernel=tuple(cdiv(k - first, step) for k, first, step in zip(window.kernel, first_taps, steps)),
+            padding=tuple((before // step, 0) for before, step in zip(befores, steps)),
+        )
+        parts.append(
+            replace(
+                layer,
+                out_size=tuple(
+                    cdiv(n - start, step) for n, start, step in zip(layer.out_size, starts, steps)
+                ),
+                window=part,
+                input_dilation=(1,) * len(steps),
+                arrangement=replace(layer.arrangement, phase=tuple(zip(first_taps, steps))),
+                scatter=(steps, starts),
+            )
+        )
+    return parts
+
+
+def _on_cells(layer: Layer) -> Layer:
+    """A first layer: an even stride lets two pixels share a cell, which makes the loads wider."""
+    window = layer.window
+    cell = tuple(2 if stride % 2 == 0 and dilation == 1 else 1 for stride, dilation in zip(*window[1:3]))
+    kernel = tuple(map(cdiv, window.kernel, cell))
+    stride = tuple(step // n for step, n in zip(window.stride, cell))
+    size = tuple(
+        (n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(layer.out_size, stride, kernel, window.dilation)
+    )
+    return replace(
+        layer,
+        in_size=size,
+        window=Window(kernel, stride, window.dilation, ((0, 0), (0, 0))),
+        depth=4 * prod(cell),
+        arrangement=replace(layer.arrangement, cell=cell, depth=4),
+        staging="cells",
+        alignment=4 * prod(cell),
+        unsigned=False,
+    )
+
+
+def _merged(layer: Layer) -> Layer:
+    """Narrow groups share a block-diagonal tile, which gives the tensor cores and the loads their width."""
+    if layer.weight_zero_points:  # their term needs the sum of each group's own inputs
+        return layer
+
+    def merit(count: int) -> tuple[int, int, int]:
+        depth, width = count * layer.depth, count * layer.width
+        return gcd(depth, width, VECTOR), min(depth, width, 2 * VECTOR), -count
+
+    counts = [n for n in range(1, max(128 // layer.depth, 1) + 1) if layer.groups % n == 0]
+    count = max(counts, key=merit)
+    return replace(
+        layer,
+        depth=count * layer.depth,
+        width=count * layer.width,
+        groups=layer.groups // count,
+        arrangement=replace(layer.arrangement, merged=count),
+    )
+
+
+def _staged(layer: Layer, x: Operand) -> Layer:
+    step = None if x.dtype.is_floating_point else pitch(x)
+    alignment = 0 if step is None else gcd(x.alignment, step, layer.depth)
+    paddable = layer.groups == 1 and layer.arrangement.merged == 1
+    best = VECTOR if paddable else gcd(layer.depth, VECTOR)
+    if alignment >= min(best, _LEAST_ALIGNMENT):
+        return replace(layer, alignment=alignment)
+    if not paddable:
+        return replace(layer, staging="rows", alignment=best)
+    alignment = min(max(power_of_two(layer.depth), _LEAST_ALIGNMENT), VECTOR)
+    depth = cdiv(layer.depth, alignment) * alignment
+    arrangement = replace(layer.arrangement, depth=depth)
+    return replace(layer, staging="rows", alignment=alignment, depth=depth, arrangement=arrangement)
