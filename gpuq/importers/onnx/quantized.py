@@ -1,0 +1,194 @@
+"""QuantizeLinear, DequantizeLinear, and the ops of the QOperator form.
+
+Each QLinear op is written out as the QDQ form would write it, so that one pass finds the integer op in both.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from gpuq.importers.onnx import layers, shapes
+from gpuq.importers.onnx.file import CONTRIB, dtype_of
+from gpuq.importers.onnx.known import Knowing
+from gpuq.importers.onnx.registry import TRANSLATIONS, translates
+from gpuq.quant import QParams, QTensor
+
+Name = str | None
+
+
+def _qparams(b: Knowing, scale: Name, zero_point: Name, dtype: torch.dtype, axis: int = 1) -> QParams:
+    scales, zero_points = (
+        b.tensor(b.plain(name)).flatten().tolist() if name else [absent]
+        for name, absent in ((scale, 1.0), (zero_point, 0))
+    )
+    if not scales or not zero_points:
+        raise ValueError("its scale or zero point is empty")
+    if len(set(zero_points)) == 1 and len(zero_points) == len(scales):
+        zero_points = zero_points[:1]
+    per_tensor = len(scales) == len(zero_points) == 1
+    return QParams(
+        scales, zero_points, b.dtype(zero_point) if zero_point else dtype, None if per_tensor else axis
+    )
+
+
+def _with(b: Knowing, x: str, q: QParams) -> str:
+    """The integers `x`, under the parameters that this reader states."""
+    if q.axis is not None:
+        q.check_shape(b.shape(x))
+        q = replace(q, axis=b.axis(x, q.axis))
+    if b.is_quantized(x):
+        return x if b.examples[x].qparams == q else b.add("reinterpret", x, qparams=q)
+    if x in b.graph.constants:
+        return b.constant(QTensor(b.tensor(x), q), f"{x}.quantized")
+    return b.add("wrap", x, qparams=q)
+
+
+@translates("QuantizeLinear", f"{CONTRIB}.QuantizeLinear")
+def quantize(
+    b: Knowing,
+    x: str,
+    scale: str,
+    zero_point: Name = None,
+    /,
+    *,
+    axis: int = 1,
+    block_size: Literal[0] = 0,
+    output_dtype: int = 0,
+    precision: Literal[0, 1] = 0,
+    saturate: int = 1,
+) -> str:
+    dtype = dtype_of(output_dtype) if output_dtype else torch.uint8
+    return _stored(b, x, _qparams(b, scale, zero_point, dtype, axis))
+
+
+def _stored(b: Knowing, x: str, q: QParams) -> str:
+    return b.add("quantize", x, qparams=q if q.axis is None else replace(q, axis=b.axis(x, q.axis)))
+
+
+@translates("DequantizeLinear", f"{CONTRIB}.DequantizeLinear")
+def dequantize(
+    b: Knowing,
+    x: str,
+    scale: str,
+    zero_point: Name = None,
+    /,
+    *,
+    axis: int = 1,
+    block_size: Literal[0] = 0,
+    output_dtype: int = 0,
+) -> str:
+    dtype = dtype_of(output_dtype) if output_dtype else b.dtype(scale)
+    x = _with(b, x, _qparams(b, scale, zero_point, b.dtype(x), axis))
+    return b.add("dequantize", x, **({} if dtype == torch.float32 else {"dtype": dtype}))
+
+
+def _bias(b: Knowing, bias: Name, x_scale: str, weight_scale: str, alpha: float = 1.0) -> Name:
+    """An int32 bias is at the scale of the sums."""
+    if bias is None:
+        return None
+    x_scales, weight_scales = (b.tensor(name).float().flatten().numpy() for name in (x_scale, weight_scale))
+    with np.errstate(all="ignore"):
+        scales = x_scales * np.float32(alpha) * weight_scales
+    return b.add(
+        "dequantize", _with(b, bias, QParams(scales, 0, torch.int32, -1 if scales.size > 1 else None))
+    )
+
+
+def _like(op: str, **extra: Any) -> Callable[[Any], Any]:
+    """The function takes the attributes of the float `op`, and those in `extra`, by their annotations."""
+
+    def decorate(function: Any) -> Any:
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        attributes = [p for p in inspect.signature(TRANSLATIONS[op]).parameters.values() if p.kind is keyword]
+        attributes += [inspect.Parameter(name, keyword, annotation=kind) for name, kind in extra.items()]
+        function.__signature__ = inspect.Signature(attributes)
+        return function
+
+    return decorate
+
+
+@translates("QLinearConv")
+@_like("Conv")
+def qlinear_conv(b: Knowing, /, *inputs: Any, **attributes: Any) -> str:
+    x, weight, y, bias = inputs[:3], inputs[3:6], inputs[6:8], inputs[8] if len(inputs) > 8 else None
+    reals = dequantize(b, *x), dequantize(b, *weight, axis=0), _bias(b, bias, x[1], weight[1])
+    return quantize(b, layers.conv(b, *reals, **attributes), *y)
+
+
+@translates("QLinearMatMul")
+def qlinear_matmul(b: Knowing, /, *inputs: Any) -> str:
+    reals = dequantize(b, *inputs[:3], axis=-2), dequantize(b, *inputs[3:6], axis=-1)
+    return quantize(b, layers.matmul(b, *reals), *inputs[6:])
+
+
+@translates(f"{CONTRIB}.QGemm")
+def qgemm(b: Knowing, /, *inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> str:
+    x, weight, (bias, *y) = inputs[:3], inputs[3:6], (*inputs[6:], None, None, None)[:3]
+    reals = (
+        dequantize(b, *x),
+        dequantize(b, *weight, axis=int(not transB)),
+        _bias(b, bias, x[1], weight[1], alpha),
+    )
+    result = layers.gemm(b, *reals, alpha=alpha, transA=transA, transB=transB)
+    return _stored(b, result, _qparams(b, y[0], y[1], b.dtype(x[0]))) if y[0] else result
+
+
+def _sum_operands(
+    b: Knowing, x: str, weight: str, x_zero: Name, weight_zero: Name, axis: int
+) -> tuple[str, str]:
+    """The input, and the weight with its output channels first."""
+    q = _qparams(b, None, weight_zero, b.dtype(weight), axis=0)
+    filters = b.constant(QTensor(b.tensor(b.plain(weight)).movedim(axis, 0), q))
+    return _with(b, x, _qparams(b, None, x_zero, b.dtype(x))), filters
+
+
+@translates("ConvInteger")
+@_like("Conv")
+def conv_integer(
+    b: Knowing, x: str, weight: str, x_zero: Name = None, weight_zero: Name = None, /, **attributes: Any
+) -> str:
+    return b.plain(layers.conv(b, *_sum_operands(b, x, weight, x_zero, weight_zero, 0), **attributes))
+
+
+@translates("MatMulInteger")
+def matmul_integer(b: Knowing, x: str, weight: str, x_zero: Name = None, weight_zero: Name = None, /) -> str:
+    return b.plain(b.add("linear", *_sum_operands(b, x, weight, x_zero, weight_zero, -1)))
+
+
+@translates(f"{CONTRIB}.QLinearConcat")
+def qlinear_concat(b: Knowing, scale: str, zero_point: str, /, *inputs: Any, axis: int) -> str:
+    return quantize(b, shapes.concat(b, *_reals(b, inputs), axis=axis), scale, zero_point)
+
+
+@translates(f"{CONTRIB}.QLinearWhere")
+def qlinear_where(b: Knowing, condition: str, /, *inputs: Any) -> str:
+    return quantize(b, b.aten("where.self", condition, *_reals(b, inputs[:6])), *inputs[6:])
+
+
+def _reals(b: Knowing, triples: tuple[Any, ...]) -> list[str]:
+    return [dequantize(b, *triples[first : first + 3]) for first in range(0, len(triples), 3)]
+
+
+def _register_qlinear(op: str, operands: int, **extra: Any) -> None:
+    """Its inputs are (integers, scale, zero point) for each operand, and then the result's parameters."""
+
+    @translates(f"{CONTRIB}.QLinear{op}")
+    @_like(op, **extra)
+    def translation(b: Knowing, /, *inputs: Any, **attributes: Any) -> str:
+        own = {name: value for name, value in attributes.items() if name not in extra}
+        result = TRANSLATIONS[op](b, *_reals(b, inputs[: 3 * operands]), **own)
+        scale, zero_point = (*inputs[3 * operands :], None)[:2]
+        return _stored(b, result, _qparams(b, scale, zero_point, b.dtype(inputs[0])))
+
+
+_register_qlinear("Add", 2)
+_register_qlinear("Mul", 2)
+_register_qlinear("LeakyRelu", 1)
+_register_qlinear("Sigmoid", 1)
+_register_qlinear("Softmax", 1, opset=int)
+_register_qlinear("AveragePool", 1, channels_last=Literal[0])
+_register_qlinear("GlobalAveragePool", 1, channels_last=Literal[0])

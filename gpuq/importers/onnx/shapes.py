@@ -1,0 +1,297 @@
+"""Constants, shapes, and the ops that only move values."""
+
+import math
+from functools import partial, reduce
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from gpuq.graph.ir import Ref
+from gpuq.importers.onnx.builder import Batch
+from gpuq.importers.onnx.file import Body
+from gpuq.importers.onnx.known import Knowing
+from gpuq.importers.onnx.pointwise import on_stored
+from gpuq.importers.onnx.registry import translates
+
+_ANY_DEVICE = torch.device("cpu")  # in a graph, a device stands for the model's
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+# Exporters write "to the end" as the largest int32 or int64.
+_FAR = 2**31 - 1
+
+
+@translates("Constant")
+def constant(
+    b: Knowing,
+    /,
+    *,
+    value: torch.Tensor | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> str:
+    given = [(value, None), (value_float, torch.float32), (value_floats, torch.float32)]
+    given += [(value_int, torch.int64), (value_ints, torch.int64)]
+    tensors = [torch.as_tensor(data, dtype=dtype) for data, dtype in given if data is not None]
+    if len(tensors) != 1:
+        raise ValueError(f"it must have one value, got {len(tensors)}")
+    return b.constant(tensors[0], b.layer)
+
+
+@translates("ConstantOfShape")
+def constant_of_shape(b: Knowing, shape: str, /, *, value: torch.Tensor | None = None) -> str:
+    fill = torch.zeros(()) if value is None else torch.as_tensor(value)
+    return b.aten("full.default", args=(b.numbers(shape), fill.item()), dtype=fill.dtype, device=_ANY_DEVICE)
+
+
+@translates("Range")
+def arange(b: Knowing, start: str, limit: str, step: str, /) -> str:
+    bounds = [b.numbers(name)[0] for name in (start, limit, step)]
+    return b.aten("arange.start_step", args=bounds, dtype=b.dtype(start), device=_ANY_DEVICE)
+
+
+@translates("Shape")
+def shape(b: Knowing, x: str, /, *, start: int = 0, end: int | None = None) -> str:
+    return b.vector([b.size(x, axis) for axis in range(b.rank(x))[start:end]])
+
+
+@translates("Size")
+def size(b: Knowing, x: str, /) -> str:
+    return b.vector([_product(b, x, range(b.rank(x)))], scalar=True)
+
+
+def _product(b: Knowing, x: str, axes: range) -> Any:
+    sizes = [b.size(x, axis) for axis in axes]
+    return reduce(partial(b.number, "mul"), sizes) if sizes else 1
+
+
+@translates("If")
+def branch(b: Knowing, condition: str, /, *, then_branch: Body, else_branch: Body) -> Body:
+    """Exporters ask whether an axis has size 1 before they squeeze it."""
+    return then_branch if b.numbers(condition)[0] else else_branch
+
+
+@translates("Identity")
+def identity(b: Knowing, x: str, /) -> str:
+    return x
+
+
+@translates("Dropout")
+def dropout(b: Knowing, x: str, /, ratio: Any = None, training: str | None = None, *, seed: int = 0) -> str:
+    if any(b.numbers(training)):
+        raise ValueError("it was exported in training mode")
+    return x
+
+
+@translates("Reshape")
+def reshape(b: Knowing, x: str, target: str, /, *, allowzero: int = 0) -> str:
+    sizes = b.numbers(target)
+    return _reshape(
+        b, x, [b.size(x, axis) if n == 0 and not allowzero else n for axis, n in enumerate(sizes)]
+    )
+
+
+def _reshape(b: Knowing, x: str, sizes: list[Any]) -> str:
+    axis = b.batch_axis(x)
+    if b.batch is Batch.REPEATED and axis is not None:
+        sizes = _with_batch(b, x, axis, sizes)
+    elif axis == 0 and sizes:
+        # Exporters write the batch as its size or as -1. None says the same, also of an empty batch.
+        rest = [b.example(n) for n in sizes[1:]]
+        keeps = (
+            sizes[0] == -1
+            and not b.free_image
+            and rest == sizes[1:]
+            and math.prod(rest) == math.prod(b.shape(x)[1:])
+        )
+        if keeps or sizes[0] == b.size(x, 0):
+            sizes = [None, *sizes[1:]]
+    return b.add("reshape", x, shape=sizes)
+
+
+def _with_batch(b: Knowing, x: str, axis: int, sizes: list[Any]) -> list[Any]:
+    """Let the one size that holds the batch grow with it: the size that has as many elements before it."""
+    old, new = b.shape(x), [b.example(n) for n in sizes]
+    if -1 in new:
+        new[new.index(-1)] = math.prod(old) // -math.prod(new)
+    place = next((i for i in range(len(new)) if math.prod(new[:i]) == math.prod(old[:axis])), None)
+    if place is None or new[place] % b.example(b.batch_size):
+        raise ValueError("it mixes the samples of a batch")
+    grown = sizes[place]
+    if place == axis and new[place] == old[axis] == b.example(b.batch_size):
+        grown = None
+    elif grown != -1:
+        grown = b.number("mul", b.number("floordiv", grown, b.example(b.batch_size)), b.batch_size)
+    return [*sizes[:place], grown, *sizes[place + 1 :]]
+
+
+@translates("Flatten")
+def flatten(b: Knowing, x: str, /, *, axis: int = 1) -> str:
+    rank = b.rank(x)
+    axis += rank * (axis < 0)
+    if axis == 1 < rank and b.batch_axis(x) in (0, None):
+        return b.add("flatten", x, start=1)
+    return _reshape(b, x, [_product(b, x, range(axis)), _product(b, x, range(axis, rank))])
+
+
+@translates("Squeeze")
+def squeeze(b: Knowing, x: str, /, axes: Any = None) -> str:
+    dims = [b.axis(x, axis) for axis in b.numbers(axes)]
+    if not dims:
+        free = b.batch_axis(x) if b.batch is Batch.FREE else None
+        dims = [b.axis(x, axis) for axis, n in enumerate(b.shape(x)) if n == 1 and axis != free]
+    if any(b.grown[x].shape[dim] != 1 for dim in dims):
+        raise ValueError(f"axes {dims} of shape {b.shape(x)} do not all have size 1")
+    return b.add("squeeze", x, dims=dims)
+
+
+@translates("Unsqueeze")
+def unsqueeze(b: Knowing, x: str, /, axes: Any) -> str:
+    dims = b.numbers(axes)
+    rank = b.rank(x) + len(dims)
+    for dim in sorted(dim + rank * (dim < 0) for dim in dims):
+        x = b.add("unsqueeze", x, dim=dim)
+    return x
+
+
+@translates("Transpose")
+def transpose(b: Knowing, x: str, /, *, perm: list[int] | None = None) -> str:
+    return b.add("permute", x, dims=perm or list(range(b.rank(x)))[::-1])
+
+
+@translates("Expand")
+def expand(b: Knowing, x: str, target: str, /) -> str:
+    sizes = b.numbers(target)
+    sizes = [1] * (b.rank(x) - len(sizes)) + sizes
+    for axis in range(-b.rank(x), 0):  # the two shapes broadcast against each other
+        own = b.size(x, axis)
+        if sizes[axis] in (1, own):
+            sizes[axis] = -1
+        elif b.axis(x, axis) >= 0 and own != 1 and isinstance(sizes[axis], Ref):
+            sizes[axis] = b.number("max", sizes[axis], own)
+    return b.add("expand", x, shape=sizes)
+
+
+@translates("Tile")
+def tile(b: Knowing, x: str, repeats: str, /) -> str:
+    counts = b.numbers(repeats)
+    for axis, count in enumerate(counts):
+        if count != 1:
+            b.axis(x, axis)
+    return b.aten("repeat.default", x, args=(counts,))
+
+
+@translates("Slice")
+def slice_(
+    b: Knowing, x: str, starts: str, ends: str, axes: str | None = None, steps: str | None = None, /
+) -> str:
+    firsts = b.numbers(starts)
+    dims, strides = b.numbers(axes) or range(len(firsts)), b.numbers(steps) or [1] * len(firsts)
+    for axis, start, stop, step in zip(dims, firsts, b.numbers(ends), strides, strict=True):
+        if not isinstance(stop, Ref) and (stop >= _FAR if step > 0 else stop <= -_FAR):
+            stop = None
+        whole = stop is None or (
+            isinstance(stop, int) and isinstance(n := b.size(x, axis), int) and stop >= n
+        )
+        if not (start == 0 and step == 1 and whole):
+            x = b.add("slice", x, dim=b.axis(x, axis), start=start, stop=stop, step=step)
+    return x
+
+
+@translates("Split")
+def split(b: Knowing, x: str, /, split: Any = None, *, axis: int = 0, num_outputs: int) -> list[str]:
+    dim = b.axis(x, axis)
+    lengths = b.numbers(split)
+    if not lengths:
+        lengths = [
+            b.number("floordiv", b.number("add", b.size(x, dim), num_outputs - 1), num_outputs)
+        ] * num_outputs
+    elif len(lengths) != num_outputs or sum(map(b.example, lengths)) != b.shape(x)[dim]:
+        raise ValueError(f"sizes {lengths} do not split axis {dim} of shape {b.shape(x)} into {num_outputs}")
+    parts, start = [], 0
+    for length in lengths:
+        stop = b.number("add", start, length)
+        parts.append(b.add("slice", x, dim=dim, start=start, stop=stop))
+        start = stop
+    return parts
+
+
+@translates("Gather")
+def gather(b: Knowing, x: str, indices: str, /, *, axis: int = 0) -> str:
+    dim = b.axis(x, axis)
+    if indices in b.constant_names and b.rank(indices) < 2:
+        index, length = b.tensor(indices).long(), b.size(x, dim)
+        if ((index < -b.shape(x)[dim]) | (index >= b.shape(x)[dim])).any():
+            raise ValueError(f"an index is out of range for axis {dim} of shape {b.shape(x)}")
+        if index.dim() == 0:
+            part = b.add("slice", x, dim=dim, start=int(index), stop=int(index) + 1 or None)
+            return b.add("squeeze", part, dims=[dim])
+        if isinstance(length, int) or (index >= 0).all():
+            index = index % length if isinstance(length, int) else index
+            return b.add("gather", x, b.constant(index), dim=dim)
+    return b.aten("index.Tensor", x, args=([*[None] * dim, Ref(indices)],))
+
+
+@translates("Concat")
+def concat(b: Knowing, /, *parts: str, axis: int) -> str:
+    (dim,) = {b.axis(x, axis) for x in parts}
+    inputs = [on_stored(b, x) for x in parts]
+    batched = [x for x in inputs if b.batch_axis(x) is not None]
+    if b.batch is Batch.REPEATED and batched:  # each sample gets its own copy of a constant
+        place: Any = b.batch_axis(batched[0])
+        sizes = [
+            Ref(b.add("size", batched[0], dim=i)) if i == place else -1 for i in range(b.rank(inputs[0]))
+        ]
+        inputs = [x if x in batched else b.add("expand", x, shape=sizes) for x in inputs]
+    if not b.is_quantized(inputs[0]):
+        return b.add("cat", *inputs, dim=dim)
+    q = b.examples[inputs[0]].qparams  # stored integers are joined as they are
+    inputs = [x if b.examples[x].qparams == q else b.add("reinterpret", x, qparams=q) for x in inputs]
+    return b.add("cat", *inputs, dim=dim, qparams=q)
+
+
+@translates("Pad")
+def pad(
+    b: Knowing,
+    x: str,
+    pads: str,
+    fill: str | None = None,
+    axes: str | None = None,
+    /,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> str:
+    amounts, rank = b.numbers(pads), b.rank(x)
+    dims = b.numbers(axes) or range(rank)
+    sides = zip(dims, amounts[: len(dims)], amounts[len(dims) :], strict=True)
+    padded = {b.axis(x, axis): (before, after) for axis, before, after in sides if before or after}
+    if not padded:
+        return x
+    x, value = on_stored(b, x), (b.numbers(fill) or [0])[0]
+    if b.is_quantized(x):
+        q = b.examples[x].qparams
+        value = np.float32(value - q.zero_point) * np.float32(q.scale)
+    listed = range(rank - 1, min(*padded, 2) - 1, -1)
+    amounts = [amount for axis in listed for amount in padded.get(axis, (0, 0))]
+    return b.add(
+        "pad", x, pad=amounts, mode=_PAD_MODES[mode], value=float(value) if mode == "constant" else 0.0
+    )
+
+
+@translates("DepthToSpace")
+def depth_to_space(b: Knowing, x: str, /, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> str:
+    channels, height, width = (b.size(x, b.axis(x, axis)) for axis in (1, 2, 3))
+    kept, block = b.number("floordiv", channels, blocksize**2), (blocksize, blocksize)
+    parts, order = (
+        ((*block, kept), (0, 3, 4, 1, 5, 2)) if mode == "DCR" else ((kept, *block), (0, 1, 4, 2, 5, 3))
+    )
+    x = b.add("permute", b.add("reshape", x, shape=(None, *parts, height, width)), dims=order)
+    return b.add("reshape", x, shape=(None, kept, *(b.number("mul", n, blocksize) for n in (height, width))))
+
+
+@translates("SpaceToDepth")
+def space_to_depth(b: Knowing, x: str, /, *, blocksize: int) -> str:
+    height, width = (b.number("floordiv", b.size(x, axis), blocksize) for axis in b.spatial_axes(x))
+    x = b.add("reshape", x, shape=(None, None, height, blocksize, width, blocksize))
+    return b.add("reshape", b.add("permute", x, dims=(0, 3, 5, 1, 2, 4)), shape=(None, -1, height, width))

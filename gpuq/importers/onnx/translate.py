@@ -1,0 +1,128 @@
+"""From a parsed file to the model graph."""
+
+from collections import ChainMap, Counter
+from collections.abc import MutableMapping
+from dataclasses import replace
+from itertools import product
+
+from gpuq.graph.ir import Graph, Node
+from gpuq.graph.operators import OPERATORS
+from gpuq.graph.qdq import fold_qdq
+from gpuq.graph.simplify import remove_dead
+from gpuq.importers.onnx import layers, pointwise, quantized, shapes  # noqa: F401  (they fill the table)
+from gpuq.importers.onnx.builder import Batch
+from gpuq.importers.onnx.file import Body, Call, File
+from gpuq.importers.onnx.known import Knowing
+from gpuq.importers.onnx.registry import TRANSLATIONS, unsupported
+
+# For axes that the file leaves free, the first size that the model accepts is the example.
+_EXAMPLE_SIZES = (224, 256, 64)
+_DYNAMIC_HINT = (
+    " It was quantized dynamically: use quantize_static, or gpuq.quantize_model on the float file."
+)
+_FLOAT_IN_RUNTIME = "ONNX Runtime computes this in float, and may differ by one step"
+_OVERHANG = "ONNX Runtime's quantized pool counts the overhang of ceil_mode, which its float pool does not"
+
+
+def translate(file: File) -> Graph:
+    _refuse_unsupported(file)
+    declared = [port.shape for port in file.inputs]
+    sizes = _EXAMPLE_SIZES if any(None in shape[1:] for shape in declared) else _EXAMPLE_SIZES[:1]
+    batches = [Batch.FREE] * any(shape[:1] == (None,) for shape in declared)
+    batches += [Batch.REPEATED] * (len(declared[0]) > 1) + [Batch.FIXED]
+    errors = {}
+    for size, batch in product(sizes, batches):
+        try:
+            graph = _build(file, size, batch)
+        except ValueError as error:
+            errors[size, batch] = error
+            continue
+        graph = fold_qdq(_with_quantized_inputs(remove_dead(graph)))
+        return graph.with_nodes(map(_noted, graph.nodes))
+    raise errors[sizes[0], Batch.FIXED]
+
+
+def _refuse_unsupported(file: File) -> None:
+    counts = Counter(unsupported(file.body))
+    found = [f"{use} ({count} times)" if count > 1 else use for use, count in sorted(counts.items())]
+    if found := found + sorted(file.unreadable):
+        hint = _DYNAMIC_HINT if "DynamicQuantizeLinear" in counts else ""
+        raise ValueError(f"it uses what gpuq does not support: {', '.join(found)}.{hint}")
+
+
+def _build(file: File, size: int, batch: Batch) -> Graph:
+    b, values = Knowing(file.opset, batch), {}
+    for port in file.inputs:
+        shape = [n or (size if axis else 1) for axis, n in enumerate(port.shape)]
+        if len(shape) > 3 and not any(port.shape[1:]):
+            shape[1] = 3  # colours
+        free = [axis for axis, n in enumerate(port.shape) if axis and n is None]
+        leading = port.shape[:1]
+        if {
+            Batch.FREE: leading == (None,),
+            Batch.REPEATED: len(shape) > 1 and shape[0] == (file.inputs[0].shape[0] or 1),
+            Batch.FIXED: False,
+        }[batch]:
+            free.insert(0, 0)
+        b.layer = port.name
+        values[port.name] = b.input(port.name, shape, port.dtype, free)
+    outputs = _body(b, file.body, values)
+    b.graph.outputs = outputs[0] if len(outputs) == 1 else tuple(outputs)
+    return b.graph
+
+
+def _body(b: Knowing, body: Body, outer: MutableMapping[str, str]) -> list[str]:
+    values = ChainMap({name: b.constant(tensor, name) for name, tensor in body.constants.items()}, outer)
+    for call in body.calls:
+        try:
+            values.update(zip(call.outputs, _call(b, call, values)))
+        except (ValueError, TypeError, IndexError, KeyError, ArithmeticError, RuntimeError) as error:
+            raise ValueError(f"node {call.name!r} ({call.op}): {error}") from error
+    return [_value(name, values) for name in body.outputs]
+
+
+def _call(b: Knowing, call: Call, values: MutableMapping[str, str]) -> list[str]:
+    b.layer = call.name
+    inputs = [_value(name, values) if name else None for name in call.inputs]
+    attributes = call.attributes
+    if call.op == "Split":
+        attributes = {**attributes, "num_outputs": len(call.outputs)}
+    result = TRANSLATIONS[call.op](b, *inputs, **attributes)
+    if isinstance(result, Body):
+        return _body(b, result, values)
+    return result if isinstance(result, list) else [result]
+
+
+def _value(name: str, values: MutableMapping[str, str]) -> str:
+    if name not in values:
+        raise ValueError(f"nothing in the file makes the value {name!r}")
+    return values[name]
+
+
+def _with_quantized_inputs(graph: Graph) -> Graph:
+    """Give an 8-bit input the parameters under which all its readers take it."""
+    readers, renames = graph.readers(), {}
+    for index, declared in enumerate(graph.inputs):
+        wraps, names = [], [declared.name]
+        while names:
+            name = names.pop()
+            for node in readers[name]:
+                if node is not None and OPERATORS[node.op].is_view and node.input(0) == name:
+                    names.append(node.name)
+                elif node is None or node.op != "size":
+                    wraps.append(node)
+        found = {node.options["qparams"] if node and node.op == "wrap" else None for node in wraps}
+        if len(found) == 1 and (qparams := found.pop()) and qparams.channels == 1:
+            graph.inputs[index] = replace(declared, qparams=qparams)
+            renames |= {node.name: node.reads[0] for node in wraps if node}
+    return remove_dead(graph.with_nodes(graph.nodes, renames))
+
+
+def _noted(node: Node) -> Node:
+    """Name the integer layers whose bits are not the runtime's."""
+    options = node.options
+    if "qparams" in options and node.op in ("mean", "sub", "conv_transpose"):
+        return replace(node, notes=(*node.notes, _FLOAT_IN_RUNTIME))
+    if "qparams" in options and options.get("ceil_mode") and options.get("count_include_pad"):
+        return replace(node, notes=(*node.notes, _OVERHANG))
+    return node
