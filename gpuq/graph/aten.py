@@ -19,6 +19,16 @@ SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floordiv": operator.floordiv,
     "mod": operator.mod,
     "neg": operator.neg,
+    "pow": lambda base, exponent: base ** torch.sym_min(exponent, 64),
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "lt": operator.lt,
+    "le": operator.le,
+    "gt": operator.gt,
+    "ge": operator.ge,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": torch.sym_not,
     "floor": math.floor,
     "ceil": math.ceil,
     "trunc": math.trunc,
@@ -68,9 +78,14 @@ def call(*inputs: Any, target: Any, args: tuple[Any, ...] = (), kwargs: dict[str
 
 
 def scalar(*, function: str, args: tuple[Any, ...]) -> Any:
-    if not all(isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) for value in args):
+    if not all(
+        isinstance(value, (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)) for value in args
+    ):
         raise TypeError(f"{function} takes numbers, got {args!r}")
-    return SCALAR_FUNCTIONS[function](*args)
+    result = SCALAR_FUNCTIONS[function](*args)
+    if type(result) is int and abs(result) >= 2**63:
+        raise ValueError(f"{function} of {args} does not fit 64 bits")
+    return result
 
 
 def _exists(qualified: str) -> bool:

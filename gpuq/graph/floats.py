@@ -3,11 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
+from gpuq.launch import check
+from gpuq.quant import QParams, QTensor
+from gpuq.ref.arithmetic import ROUNDINGS
 from gpuq.ref.window import Window
 from gpuq.spec import window
+from gpuq.spec.resize import Resize
 
 Tensor = torch.Tensor
 
@@ -19,6 +24,12 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "hardsigmoid": F.hardsigmoid,
     "sigmoid": torch.sigmoid,
     "silu": F.silu,
+}
+_PAD_SOURCES: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "replicate": lambda index, n: index.clamp(0, n - 1),
+    "circular": lambda index, n: index % n,
+    "reflect": lambda index, n: (index % max(2 * n - 2, 1)).minimum(-index % max(2 * n - 2, 1)),
+    "symmetric": lambda index, n: (index % (2 * n)).minimum((-1 - index) % (2 * n)),
 }
 
 
@@ -151,7 +162,14 @@ def cat(*tensors: Tensor, dim: int = 0, **_: Any) -> Tensor:
 
 
 def pad(x: Tensor, *, pad: Sequence[int], mode: str = "constant", value: float = 0.0, **_: Any) -> Tensor:
-    return F.pad(x, pad, mode, value if mode == "constant" else None)
+    if mode == "constant":
+        return F.pad(x, pad, value=value)
+    # PyTorch has no symmetric mode, and pads only some axes in the others.
+    for dim, before, after in zip(range(-1, -x.dim() - 1, -1), pad[::2], pad[1::2]):
+        if before or after:
+            n = x.shape[dim]
+            x = x.index_select(dim, _PAD_SOURCES[mode](torch.arange(-before, n + after, device=x.device), n))
+    return x
 
 
 def resize(
@@ -160,11 +178,29 @@ def resize(
     size: Any = None,
     scale_factor: Any = None,
     mode: str = "nearest",
+    align_corners: bool | None = None,
     coordinates: str | None = None,
+    nearest_mode: str | None = None,
     **_: Any,
 ) -> Tensor:
-    corners = None if mode == "nearest" else coordinates == "align_corners"
-    return F.interpolate(x, size, scale_factor, mode, corners)
+    if mode == "bilinear" and coordinates in (None, "half_pixel", "align_corners"):
+        return F.interpolate(x, size, scale_factor, mode, align_corners or coordinates == "align_corners")
+    if not (coordinates or nearest_mode or align_corners):
+        return F.interpolate(x, size, scale_factor, mode)
+    # The samplings that PyTorch lacks are those of the integer op.
+    image = QTensor(torch.empty(x.shape, dtype=torch.int8, device="meta"), QParams(1.0))
+    options = (size, scale_factor, mode, align_corners, coordinates, nearest_mode, None, "onnx")
+    spec: Any = check(Resize, (image,), None, options)
+    for dim, axis in enumerate(spec.axes, 2):
+        last = x.shape[dim] - 1
+        positions = axis.positions(np.empty(0)).clip(0, last)
+        low = torch.from_numpy(ROUNDINGS[spec.rounding or "down"](positions)).long()
+        picked = x.index_select(dim, low.to(x.device))
+        if spec.rounding is None:
+            fraction = (torch.from_numpy(positions) - low).view(-1, *[1] * (x.dim() - 1 - dim)).to(x)
+            picked = picked.lerp(x.index_select(dim, (low + 1).clamp(max=last).to(x.device)), fraction)
+        x = picked
+    return x
 
 
 def softmax(x: Tensor, *, dim: int = -1, beta: float = 1.0, **_: Any) -> Tensor:

@@ -2,6 +2,10 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
 
 MAX_TENSOR_BYTES = 2**31
 MAX_MODEL_BYTES = 2**33
@@ -20,3 +24,11 @@ def check_size(what: str, shape: Sequence[int], itemsize: int) -> None:
         raise ValueError(
             f"{what} has shape {sizes}, past the limit of {MAX_TENSOR_BYTES} bytes for one tensor"
         )
+
+
+def check_value(what: str, value: Any) -> int:
+    """Check the meta tensors that stand for a layer's result, and return their size in bytes."""
+    tensors = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    for tensor in tensors:
+        check_size(what, tensor.shape, tensor.element_size())
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -5,6 +5,7 @@ Both forms take `(*inputs, **options)`, and the options are the keywords of the 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,28 +21,10 @@ Function = Callable[..., Any]
 class Operator:
     """`rounds` says that the integer form takes `qparams` for its result. A view only moves values."""
 
-    integer: Function | None
+    integer: Function | tuple[Function, ...] | None  # or one for each number of spatial axes
     floating: Function | None
     rounds: bool = False
     is_view: bool = False
-
-
-def _by_rank(*functions: Function) -> Function:
-    def call(x: Any, *inputs: Any, **options: Any) -> QTensor:
-        return functions[min(max(len(x.shape), 3), 5) - 3](x, *inputs, **options)
-
-    return call
-
-
-def _weighted(function: Function) -> Function:
-    def call(x: Any, weight: Any, bias: Any = None, residual: Any = None, **options: Any) -> QTensor:
-        return function(x, weight, bias, residual=residual, **options)
-
-    return call
-
-
-def _public(name: str) -> Function:
-    return lambda *inputs, **options: getattr(gpuq, name)(*inputs, **options)
 
 
 def _cat(*tensors: QTensor, **options: Any) -> QTensor:
@@ -54,9 +37,9 @@ def _mean(x: QTensor, *, dims: Sequence[int], keepdim: bool = False, **options: 
     averaged = sorted({dim % rank for dim in dims})
     kept = [dim for dim in range(rank) if dim not in averaged]
     shape = [1 if dim in averaged else x.shape[dim] for dim in range(rank) if keepdim or dim in kept]
-    x = _permute(x, dims=[*kept[:-1], *kept[-1:], *averaged])
+    x = _permute(x, dims=[*kept, *averaged])
     for _ in range(2 - len(kept)):
-        x = OPERATORS["unsqueeze"].integer(x, dim=0)  # type: ignore[misc]
+        x = _unsqueeze(x, dim=0)
     if len(kept) > 2:
         x = _flatten(x, start=0, end=len(kept) - 2)
     if len(averaged) > 3:
@@ -66,6 +49,12 @@ def _mean(x: QTensor, *, dims: Sequence[int], keepdim: bool = False, **options: 
 
 def _size(x: Any, *, dim: int) -> int:
     return x.shape[dim]
+
+
+def _require(x: Any, *, holds: bool, message: str) -> Any:
+    if not holds:
+        raise ValueError(f"{message}, got shape {tuple(x.shape)}")
+    return x
 
 
 def _item(values: Sequence[Any], *, index: int) -> Any:
@@ -88,21 +77,22 @@ def _view(function: Function) -> Operator:
     return Operator(views.on_quantized(function), function, is_view=True)
 
 
-_permute, _flatten, _reshape = map(views.on_quantized, (views.permute, views.flatten, views.reshape))
-_conv = _weighted(_by_rank(gpuq.conv1d, gpuq.conv2d, gpuq.conv3d))
-_conv_transpose = _weighted(_by_rank(gpuq.conv_transpose1d, gpuq.conv_transpose2d, gpuq.conv_transpose3d))
-_max_pool = _by_rank(gpuq.max_pool1d, gpuq.max_pool2d, gpuq.max_pool3d)
-_avg_pool = _by_rank(gpuq.avg_pool1d, gpuq.avg_pool2d, gpuq.avg_pool3d)
-_adaptive_avg_pool = _by_rank(gpuq.adaptive_avg_pool1d, gpuq.adaptive_avg_pool2d, gpuq.adaptive_avg_pool3d)
+_permute, _unsqueeze = map(views.on_quantized, (views.permute, views.unsqueeze))
+_flatten, _reshape = map(views.on_quantized, (views.flatten, views.reshape))
+_CONVS = (gpuq.conv1d, gpuq.conv2d, gpuq.conv3d)
+_TRANSPOSED_CONVS = (gpuq.conv_transpose1d, gpuq.conv_transpose2d, gpuq.conv_transpose3d)
+_MAX_POOLS = (gpuq.max_pool1d, gpuq.max_pool2d, gpuq.max_pool3d)
+_AVG_POOLS = (gpuq.avg_pool1d, gpuq.avg_pool2d, gpuq.avg_pool3d)
+_ADAPTIVE_POOLS = (gpuq.adaptive_avg_pool1d, gpuq.adaptive_avg_pool2d, gpuq.adaptive_avg_pool3d)
 
 OPERATORS: dict[str, Operator] = {
     # Inputs: x, weight, bias, residual.
-    "conv": Operator(_conv, floats.conv, rounds=True),
-    "conv_transpose": Operator(_conv_transpose, floats.conv_transpose, rounds=True),
-    "linear": Operator(_weighted(gpuq.linear), floats.linear, rounds=True),
-    "max_pool": Operator(_max_pool, floats.max_pool),
-    "avg_pool": Operator(_avg_pool, floats.avg_pool, rounds=True),
-    "adaptive_avg_pool": Operator(_adaptive_avg_pool, floats.adaptive_avg_pool, rounds=True),
+    "conv": Operator(_CONVS, floats.conv, rounds=True),
+    "conv_transpose": Operator(_TRANSPOSED_CONVS, floats.conv_transpose, rounds=True),
+    "linear": Operator(gpuq.linear, floats.linear, rounds=True),
+    "max_pool": Operator(_MAX_POOLS, floats.max_pool),
+    "avg_pool": Operator(_AVG_POOLS, floats.avg_pool, rounds=True),
+    "adaptive_avg_pool": Operator(_ADAPTIVE_POOLS, floats.adaptive_avg_pool, rounds=True),
     "global_avg_pool": Operator(gpuq.global_avg_pool, floats.global_avg_pool, rounds=True),
     "mean": Operator(_mean, floats.mean, rounds=True),
     "add": Operator(gpuq.add, floats.add, rounds=True),
@@ -112,9 +102,9 @@ OPERATORS: dict[str, Operator] = {
     "affine": Operator(gpuq.affine, floats.affine, rounds=True),
     "lookup": Operator(gpuq.lookup, None),
     "cat": Operator(_cat, floats.cat, rounds=True),
-    "pad": Operator(_public("pad"), floats.pad),
-    "resize": Operator(_public("resize"), floats.resize, rounds=True),
-    "softmax": Operator(_public("softmax"), floats.softmax, rounds=True),
+    "pad": Operator(gpuq.pad, floats.pad),
+    "resize": Operator(gpuq.resize, floats.resize, rounds=True),
+    "softmax": Operator(gpuq.softmax, floats.softmax, rounds=True),
     "quantize": Operator(None, gpuq.quantize),
     "dequantize": Operator(gpuq.dequantize, None),
     "requantize": Operator(gpuq.requantize, None, rounds=True),
@@ -133,6 +123,7 @@ OPERATORS: dict[str, Operator] = {
     "gather": _view(views.gather),
     "identity": _view(views.identity),
     "size": Operator(_size, _size),
+    "require": Operator(_require, _require),
     "scalar": Operator(None, aten.scalar),
     "item": Operator(None, _item),
     "aten": Operator(None, aten.call),
@@ -140,12 +131,20 @@ OPERATORS: dict[str, Operator] = {
 WEIGHTED = ("conv", "conv_transpose", "linear")
 
 
+def is_integer(inputs: Sequence[Any], options: dict[str, Any]) -> bool:
+    return (bool(inputs) and isinstance(inputs[0], QTensor)) or "input_qparams" in options
+
+
 def form(op: str, inputs: Sequence[Any], options: dict[str, Any]) -> Function:
     """The function that runs `op` on values like these."""
-    if op not in OPERATORS:
-        raise ValueError(f"unknown operator {op!r}")
-    integer = (bool(inputs) and isinstance(inputs[0], QTensor)) or "input_qparams" in options
+    integer = is_integer(inputs, options)
     function = OPERATORS[op].integer if integer else OPERATORS[op].floating
     if function is None:
         raise TypeError(f"{op} does not take {'quantized' if integer else 'plain'} tensors")
-    return function
+    if isinstance(function, tuple):
+        function = function[min(max(len(inputs[0].shape), 3), 5) - 3]
+    return partial(_with_residual, function) if integer and op in WEIGHTED and len(inputs) > 3 else function
+
+
+def _with_residual(function: Function, x: Any, weight: Any, bias: Any, residual: Any, **options: Any) -> Any:
+    return function(x, weight, bias, residual=residual, **options)

@@ -1,0 +1,42 @@
+"""The shape, type and parameters of every value, found on meta tensors: nothing runs or is allocated."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from gpuq.graph.evaluate import apply
+from gpuq.graph.ir import Graph, Node
+from gpuq.graph.operators import WEIGHTED
+from gpuq.quant import QTensor
+
+
+def infer(graph: Graph, shapes: Sequence[Sequence[int]] | None = None) -> dict[str, Any]:
+    """Each value as a meta tensor, a QTensor of one, or a number. `shapes` replaces the inputs' examples."""
+    values = {name: on_meta(value) for name, value in graph.constants.items()}
+    for declared, shape in zip(graph.inputs, shapes or [declared.shape for declared in graph.inputs]):
+        data = torch.empty(tuple(shape), dtype=declared.dtype, device="meta")
+        values[declared.name] = data if declared.qparams is None else QTensor(data, declared.qparams)
+    for node in graph.nodes:
+        values[node.name] = infer_node(node, values, graph.constants)
+    return values
+
+
+def infer_node(node: Node, values: Mapping[str, Any], constants: Mapping[str, Any]) -> Any:
+    """Raises a ValueError that names the node, if it cannot run on such values."""
+    try:
+        read = {name: values[name] for name in node.reads}
+        # These ops look at the numbers in their constants.
+        if isinstance(read.get(node.input(0) or ""), QTensor) or "input_qparams" in node.options:
+            real = node.inputs[1:3] if node.op in (*WEIGHTED, "gather") else ()
+            read |= {name: constants[name] for name in real if name is not None}
+        return on_meta(apply(node, read, "meta"))
+    except KeyError as error:
+        raise ValueError(f"layer {node.name!r} ({node.op!r}) needs {error}, which it cannot have") from error
+    except (ValueError, TypeError, RuntimeError, IndexError, AttributeError, ArithmeticError) as error:
+        raise ValueError(f"layer {node.name!r} ({node.op!r}): {error}") from error
+
+
+def on_meta(value: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), value)
