@@ -1,0 +1,49 @@
+"""The `gpuq` command.
+
+Each module here is a subcommand: its docstring is the help, `add_arguments(parser)` declares its options, and
+`run(args)` does the work and returns the exit status. A module whose name starts with `_` is not a command.
+"""
+
+import argparse
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import gpuq
+from gpuq.terminal import printable
+
+# What a bad argument, a bad file, a missing package or an unsuitable GPU raises.
+USER_ERRORS = (ValueError, TypeError, OSError, ImportError, RuntimeError, MemoryError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return import_module(f"{__name__}.{args.command}").run(args)
+    except KeyboardInterrupt:
+        print(f"gpuq {args.command}: interrupted", file=sys.stderr)
+        return 130
+    except USER_ERRORS as error:
+        if args.traceback:
+            raise
+        cause = " ".join(str(error).split()) or type(error).__name__
+        print(f"gpuq {args.command}: error: {printable(cause)}", file=sys.stderr)
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gpuq", description=gpuq.__doc__)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name in (found.name for found in pkgutil.iter_modules(__path__) if not found.name.startswith("_")):
+        module = import_module(f"{__name__}.{name}")
+        description = module.__doc__ or ""
+        command = commands.add_parser(
+            name,
+            help=description.partition("\n")[0],
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(command)
+        command.add_argument("--traceback", action="store_true", help="show where an error was raised")
+    return parser
