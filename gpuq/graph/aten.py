@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -36,6 +37,7 @@ SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": torch.sym_max,
     "int": torch.sym_int,
     "float": torch.sym_float,
+    "float32": lambda value: float(np.float32(value)),
 }
 
 # Private ops trust their arguments. These are the ones that ordinary models export to.

@@ -1,15 +1,15 @@
 """The float form of each operator. Options that only describe integers are taken and ignored."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import product
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
 from gpuq.launch import check
 from gpuq.quant import QParams, QTensor
-from gpuq.ref.arithmetic import ROUNDINGS
 from gpuq.ref.window import Window
 from gpuq.spec import window
 from gpuq.spec.resize import Resize
@@ -183,24 +183,39 @@ def resize(
     nearest_mode: str | None = None,
     **_: Any,
 ) -> Tensor:
-    if mode == "bilinear" and coordinates in (None, "half_pixel", "align_corners"):
-        return F.interpolate(x, size, scale_factor, mode, align_corners or coordinates == "align_corners")
-    if not (coordinates or nearest_mode or align_corners):
-        return F.interpolate(x, size, scale_factor, mode)
-    # The samplings that PyTorch lacks are those of the integer op.
+    if not (coordinates or nearest_mode or (align_corners and mode == "nearest")):
+        return F.interpolate(x, size, scale_factor, mode, align_corners if mode == "bilinear" else None)
+    # ONNX's samplings are those of the integer op, and the blend is in ONNX Runtime's order.
     image = QTensor(torch.empty(x.shape, dtype=torch.int8, device="meta"), QParams(1.0))
     options = (size, scale_factor, mode, align_corners, coordinates, nearest_mode, None, "onnx")
     spec: Any = check(Resize, (image,), None, options)
-    for dim, axis in enumerate(spec.axes, 2):
-        last = x.shape[dim] - 1
-        positions = axis.positions(np.empty(0)).clip(0, last)
-        low = torch.from_numpy(ROUNDINGS[spec.rounding or "down"](positions)).long()
-        picked = x.index_select(dim, low.to(x.device))
-        if spec.rounding is None:
-            fraction = (torch.from_numpy(positions) - low).view(-1, *[1] * (x.dim() - 1 - dim)).to(x)
-            picked = picked.lerp(x.index_select(dim, (low + 1).clamp(max=last).to(x.device)), fraction)
-        x = picked
-    return x
+    taps = [_taps(axis, n, spec.rounding, x.device) for axis, n in zip(spec.axes, x.shape[2:])]
+    if spec.rounding is not None:
+        for dim, [(index, _)] in enumerate(taps, 2):
+            x = x.index_select(dim, index)
+        return x
+    corners = (
+        x.index_select(2, rows).index_select(3, columns) * (down[:, None] * across).to(x.dtype)
+        for (rows, down), (columns, across) in product(*taps)
+    )
+    return reduce(torch.add, corners)
+
+
+def _taps(axis: Any, n: int, rounding: str | None, device: torch.device) -> list[tuple[Tensor, Any]]:
+    """The neighbours of each output, as (index, weight). They are made on the device, for CUDA graphs."""
+    steps = (torch.arange(axis.count, dtype=torch.float32, device=device) + axis.before) * axis.times
+    position = (steps / torch.full_like(steps, axis.over) - axis.after).clamp(0, n - 1)
+    low, fraction = position.long(), position.frac()
+    if rounding is not None:
+        up = {
+            "down": fraction > 1,
+            "up": fraction > 0,
+            "half_down": fraction > 0.5,
+            "half_up": fraction >= 0.5,
+        }
+        return [(low + up[rounding], None)]
+    high = (low + 1).clamp(max=n - 1)
+    return [(low, (high - position).where(low != high, 0.5)), (high, fraction.where(low != high, 0.5))]
 
 
 def softmax(x: Tensor, *, dim: int = -1, beta: float = 1.0, **_: Any) -> Tensor:

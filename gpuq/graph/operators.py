@@ -35,6 +35,9 @@ def _mean(x: QTensor, *, dims: Sequence[int], keepdim: bool = False, **options: 
     """A global pool, over the axes `dims` in place of the spatial ones."""
     rank = len(x.shape)
     averaged = sorted({dim % rank for dim in dims})
+    if averaged == list(range(2, rank)) and 3 <= rank <= 5 and x.qparams.axis in (None, 1):
+        pooled = gpuq.global_avg_pool(x, **options)
+        return pooled if keepdim else QTensor(pooled.data.flatten(1), pooled.qparams)
     kept = [dim for dim in range(rank) if dim not in averaged]
     shape = [1 if dim in averaged else x.shape[dim] for dim in range(rank) if keepdim or dim in kept]
     x = _permute(x, dims=[*kept, *averaged])

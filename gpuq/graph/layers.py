@@ -1,0 +1,42 @@
+"""A model's layers, as a user wants them listed."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Literal
+
+from gpuq.graph.ir import Graph, Node
+from gpuq.graph.operators import OPERATORS, WEIGHTED, is_integer
+
+_FREE = ("reinterpret", "wrap", "unwrap", "size", "scalar", "item", "require")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`shape` and `multiplies` are for the model's example input. A "view" does no arithmetic."""
+
+    name: str
+    op: str
+    kind: Literal["int8", "float", "view"]
+    shape: tuple[int, ...]
+    multiplies: int
+    fused: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def list_layers(graph: Graph, values: dict[str, Any]) -> list[Layer]:
+    return [_layer(node, values) for node in graph.nodes]
+
+
+def _layer(node: Node, values: dict[str, Any]) -> Layer:
+    shape = tuple(getattr(values[node.name], "shape", ()))
+    kind: Any = "float"
+    if OPERATORS[node.op].is_view or node.op in _FREE:
+        kind = "view"
+    elif node.op == "quantize" or is_integer([values.get(node.input(0) or "")], node.options):
+        kind = "int8"
+    multiplies = 0
+    if node.op in WEIGHTED:
+        x, weight = (values[name].shape for name in node.reads[:2])
+        multiplies = prod(x if node.op == "conv_transpose" else shape) * prod(weight[1:])
+    op = node.options["target"].removeprefix("aten.").split(".")[0] if node.op == "aten" else node.op
+    return Layer(node.name, op, kind, shape, multiplies, node.fused, node.notes)

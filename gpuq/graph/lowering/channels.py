@@ -1,0 +1,311 @@
+"""Pads channels to multiples of 16, so that convolutions read and write rows of whole 16-byte vectors.
+
+Each stored image has a layout: for each stored channel, the channel of the model that it holds, or HOLE.
+Holes hold arbitrary integers. Ops that treat channels alike carry them along, and a dense convolution
+gives them zero weights. Slicing or shuffling channels only changes the layout.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gpuq.graph.ir import Graph, Node
+from gpuq.graph.lowering.groups import Groups
+from gpuq.graph.views import select_channels
+from gpuq.packing import channel_shape
+from gpuq.quant import QParams, QTensor
+from gpuq.spec.checks import BYTES
+from gpuq.spec.operand import VECTOR
+
+Layout = tuple[int, ...]
+HOLE = -1
+# An image of this many channels or fewer goes to the first-layer kernel as it is.
+FIRST_LAYER_CHANNELS = 4
+
+_BINARY = ("add", "sub", "mul")
+_CHANNELWISE = (
+    *("max_pool", "avg_pool", "adaptive_avg_pool", "global_avg_pool"),
+    *("affine", "lookup", "resize", "requantize", "reinterpret"),
+)
+
+
+def pad_channels(graph: Graph, values: dict[str, Any]) -> Graph:
+    return _Padder(graph, values).rewrite()
+
+
+class _Padder:
+    """Each value keeps its name and gains a layout. Copies in other layouts are made on demand."""
+
+    def __init__(self, graph: Graph, values: dict[str, Any]) -> None:
+        self.source, self.values, self.graph = graph, values, graph.with_nodes([])
+        self.layouts: dict[str, Layout] = {}
+        # After a slice, most of a layout may be holes, which only a dense convolution should read.
+        self.sparse: set[str] = set()
+        self.copies: dict[tuple[str, Layout], str] = {}
+        # A convolution writes the layout that the values it will meet already have, or must have.
+        self.groups = Groups()
+        self.wanted: dict[str, Layout] = {}
+        for node in graph.nodes:
+            self.groups.join(node.name, *self._alike(node))
+        for node in graph.nodes:
+            if self._kind(node) == "grouped":
+                self.wanted.setdefault(self.groups.root(node.reads[0]), self._grouped_layouts(node)[0])
+
+    def rewrite(self) -> Graph:
+        rules = {
+            "dense": self._dense,
+            "depthwise": self._depthwise,
+            "grouped": self._grouped,
+            "channelwise": self._channelwise,
+            "selection": self._selection,
+            "cat": self._cat,
+        }
+        for node in self.source.nodes:
+            if (kind := self._kind(node)) in rules:
+                self._emit(*rules[kind](node))
+            elif node.op == "size" and node.options["dim"] % len(self.values[node.reads[0]].shape) != 1:
+                self.graph.nodes.append(node)
+            else:
+                self.graph.nodes.append(node.reading({name: self._plain(name) for name in node.reads}))
+        plain = {name: self._plain(name) for name in self.source.output_names}
+        result = self.graph.with_nodes(self.graph.nodes)
+        result.outputs = self.source.with_nodes([], plain).outputs
+        return result
+
+    def _is_image(self, name: str | None) -> bool:
+        x = self.values.get(name or "")
+        if not isinstance(x, QTensor) or x.dtype not in BYTES or not 3 <= len(x.shape) <= 5:
+            return False
+        return x.shape[1] > 0 and (x.qparams.channels == 1 or x.qparams.axis in (1, 1 - len(x.shape)))
+
+    def _kind(self, node: Node) -> str | None:
+        if not self._is_image(node.name):
+            return None
+        shape, options = self.values[node.name].shape, node.options
+        if node.op in ("conv", "conv_transpose"):
+            groups = options.get("groups", 1)
+            if groups == 1 or node.op == "conv_transpose":
+                return "dense" if groups == 1 else None
+            return "depthwise" if groups == self._count(node.reads[0]) else "grouped"
+        if node.op in _BINARY:
+            # With one channel, padding would change which operand ONNX Runtime's add sees as repeated.
+            images = [name for name in node.reads if name not in self.graph.constants]
+            fit = all(self._is_image(name) and len(self.values[name].shape) == len(shape) for name in images)
+            constants = [self.values[name] for name in node.reads if name not in images]
+            plain = all(constant.qparams.channels == 1 for constant in constants)
+            return "channelwise" if fit and plain and shape[1] > 1 and self._wide(node) else None
+        if not self._is_image(node.input(0)):
+            return None
+        dim = options.get("dim", 0)
+        on_channels = isinstance(dim, int) and dim % len(shape) == 1
+        if node.op == "cat":
+            return "cat" if on_channels and all(map(self._is_image, node.reads)) else None
+        if node.op in ("slice", "gather") and on_channels:
+            return "selection" if self._selected(node) is not None else None
+        if node.op == "pad":
+            return None if any(options["pad"][2 * len(shape) - 4 :]) else "channelwise"
+        if node.op == "mean":
+            return (
+                "channelwise"
+                if all(dim % len(self.values[node.reads[0]].shape) > 1 for dim in options["dims"])
+                else None
+            )
+        constant_terms = all(name in self.graph.constants for name in node.inputs[1:] if name)
+        return "channelwise" if node.op in (*_CHANNELWISE, "slice") and constant_terms else None
+
+    def _count(self, name: str) -> int:
+        return self.values[name].shape[1]
+
+    def _wide(self, node: Node) -> list[str]:
+        """The computed operands that have all the result's channels."""
+        operands = node.reads if node.op in _BINARY else node.reads[:1]
+        images = [name for name in operands if name not in self.graph.constants or node.op not in _BINARY]
+        return [name for name in images if self._count(name) == self._count(node.name)]
+
+    def _alike(self, node: Node) -> list[str]:
+        """The inputs that have the same layout as the result."""
+        kind = self._kind(node)
+        inputs = self._wide(node) if kind in ("channelwise", "depthwise") else []
+        return inputs + ([node.reads[-1]] if kind in ("dense", "depthwise") and node.input(3) else [])
+
+    def _layout(self, name: str) -> Layout:
+        return self.layouts.get(name) or tuple(range(self._count(name)))
+
+    def _compact(self, name: str) -> Layout:
+        """The layout in which ops other than dense convolutions read a value."""
+        return _aligned(range(self._count(name))) if name in self.sparse else self._layout(name)
+
+    def _emit(self, node: Node, layout: Layout) -> None:
+        if node.options.get("qparams") and node.op != "reinterpret":
+            node = node.with_options(qparams=_spread(node.options["qparams"], layout))
+        self.layouts[node.name] = layout
+        if len(layout) % VECTOR == 0 and node.name not in self.sparse:
+            self.wanted.setdefault(self.groups.root(node.name), layout)
+        self.graph.nodes.append(node)
+
+    def _dense(self, node: Node) -> tuple[Node, Layout]:
+        x = node.reads[0]
+        reads = self._layout(x)
+        if "input_qparams" not in node.options and len(reads) > FIRST_LAYER_CHANNELS:
+            reads = _aligned(reads)
+        writes = self.wanted.get(self.groups.root(node.name)) or _aligned(range(self._count(node.name)))
+        inner, outer = (0, 1) if node.op == "conv_transpose" else (1, 0)
+        weight = _take(_take(self.graph.constants[node.reads[1]], inner, reads), outer, writes)
+        if HOLE in reads:
+            zero = torch.tensor(weight.qparams.zero_point, dtype=weight.dtype)
+            zero = zero.view(channel_shape(weight.qparams, len(weight.shape)))
+            holes = (torch.tensor(reads) == HOLE).view(-1, *[1] * (len(weight.shape) - 1 - inner))
+            weight = QTensor(torch.where(holes, zero, weight.data), weight.qparams)
+        return self._weighted(node, weight, reads, writes), writes
+
+    def _depthwise(self, node: Node) -> tuple[Node, Layout]:
+        reads = self._compact(node.reads[0])
+        each = self._count(node.name) // self._count(node.reads[0])
+        writes = tuple(HOLE if c == HOLE else c * each + i for c in reads for i in range(each))
+        weight = _take(self.graph.constants[node.reads[1]], 0, writes)
+        return self._weighted(node, weight, reads, writes).with_options(groups=len(reads)), writes
+
+    def _grouped(self, node: Node) -> tuple[Node, Layout]:
+        reads, writes = self._grouped_layouts(node)
+        weight = _take(self.graph.constants[node.reads[1]], 0, writes)
+        node = self._weighted(node, weight, reads, writes)
+        return node.with_options(groups=len(reads) // weight.shape[1]), writes
+
+    def _grouped_layouts(self, node: Node) -> tuple[Layout, Layout]:
+        """Whole groups of holes, if a few of them align both sides."""
+        groups, counts = node.options["groups"], (self._count(node.reads[0]), self._count(node.name))
+        totals = range(groups, 2 * groups + 1)
+        total = next((n for n in totals if all(c // groups * n % VECTOR == 0 for c in counts)), groups)
+        reads, writes = ((*range(c), *[HOLE] * (c // groups * total - c)) for c in counts)
+        return reads, writes
+
+    def _weighted(self, node: Node, weight: QTensor, reads: Layout, writes: Layout) -> Node:
+        x, bias, residual = node.reads[0], node.input(2), node.input(3)
+        inputs = (
+            self._stored(x, reads),
+            self._constant(weight, node.reads[1]),
+            bias and self._constant(_take(self.graph.constants[bias], 0, writes), bias),
+            residual and self._stored(residual, writes),
+        )
+        return replace(node, inputs=inputs[: len(node.inputs)])
+
+    def _constant(self, value: Any, like: str) -> str:
+        return like if value is self.graph.constants[like] else self.graph.constant(value, like)
+
+    def _channelwise(self, node: Node) -> tuple[Node, Layout]:
+        wide, rank = self._wide(node), len(self.values[node.name].shape)
+        if node.op == "reinterpret":
+            layout = self._layout(wide[0])
+            self.sparse |= {node.name} if wide[0] in self.sparse else set()
+            return node.with_options(qparams=_spread(node.options["qparams"], layout)), layout
+        # The largest operand stays as it is.
+        layout = self._compact(max(wide, key=lambda name: self.values[name].data.numel()))
+
+        def operand(name: str) -> str:
+            if name in wide:
+                return self._stored(name, layout)
+            if name not in self.graph.constants:
+                return self._plain(name)
+            constant = self.graph.constants[name]
+            dim = 0 if node.op == "affine" else len(constant.shape) - rank + 1
+            if node.op == "lookup" or dim < 0 or constant.shape[dim] != self._count(node.name):
+                return name
+            return self._constant(_take(constant, dim, layout), name)
+
+        return replace(node, inputs=tuple(name and operand(name) for name in node.inputs)), layout
+
+    def _cat(self, node: Node) -> tuple[Node, Layout]:
+        inputs, layout, first = [], list[int](), 0
+        for name in node.reads:
+            part = self._compact(name)
+            inputs.append(self._stored(name, part))
+            layout += [HOLE if c == HOLE else first + c for c in part]
+            first += self._count(name)
+        return replace(node, inputs=tuple(inputs)), tuple(layout)
+
+    def _selected(self, node: Node) -> Sequence[int] | None:
+        """The channels that a slice or gather takes, if they are known and distinct."""
+        if node.op == "gather":
+            index: Any = self.graph.constants.get(node.reads[1])
+            return index.tolist() if index is not None and len(index.unique()) == len(index) else None
+        bounds = [node.options.get(key) for key in ("start", "stop", "step")]
+        return range(self._count(node.reads[0]))[slice(*bounds)] if len(node.reads) == 1 else None
+
+    def _selection(self, node: Node) -> tuple[Node, Layout]:
+        places = {channel: place for place, channel in enumerate(self._selected(node) or ())}
+        layout = tuple(places.get(channel, HOLE) for channel in self._layout(node.reads[0]))
+        used = [index for index, channel in enumerate(layout) if channel != HOLE]
+        start, stop = used[0], used[-1] + 1
+        if len(layout) % VECTOR == 0:
+            start, stop = start - start % VECTOR, stop + -stop % VECTOR
+        layout = layout[start:stop]
+        if len(layout) > len(_aligned(used)):
+            self.sparse.add(node.name)
+        part = self.graph.add("slice", node.reads[0], name=f"{node.name}.part", dim=1, start=start, stop=stop)
+        qparams = _spread(self.values[node.name].qparams, layout)
+        return replace(node, op="reinterpret", inputs=(part,), options={"qparams": qparams}), layout
+
+    def _plain(self, name: str) -> str:
+        return self._stored(name, tuple(range(self._count(name)))) if name in self.layouts else name
+
+    def _stored(self, name: str, layout: Layout) -> str:
+        """The value `name` in the given layout."""
+        if layout == self._layout(name):
+            return name
+        if (name, layout) not in self.copies:
+            self.copies[name, layout] = self._rearranged(name, layout)
+        return self.copies[name, layout]
+
+    def _rearranged(self, name: str, layout: Layout) -> str:
+        x, present = self.values[name], self._layout(name)
+        if name in self.graph.constants:
+            return self.graph.constant(_take(self.graph.constants[name], 1, layout), name)
+        places = {channel: place for place, channel in enumerate(present)}
+        index = [places[channel] for channel in _filled(layout)]
+        label, spatial = f"{name}.channels", len(x.shape) - 2
+        # Moving bytes needs no scales, and with these a convolution copies them exactly.
+        unit = QParams(1.0, 0, x.dtype)
+        stored = self.graph.add("reinterpret", name, name=f"{name}.bytes", qparams=unit)
+        if present[index[0] :][: len(layout)] == layout:
+            moved = self.graph.add(
+                "slice", stored, name=label, dim=1, start=index[0], stop=index[0] + len(layout)
+            )
+        elif layout[: len(present)] == present:
+            amounts = (*[0] * (2 * spatial + 1), len(layout) - len(present))
+            moved = self.graph.add("pad", stored, name=label, pad=amounts)
+        elif len(present) % VECTOR == len(layout) % VECTOR == 0:
+            ones = torch.eye(len(present), dtype=torch.int8)[index].view(len(index), -1, *[1] * spatial)
+            weight = self.graph.constant(QTensor(ones, QParams(1.0)), f"{label}.weight")
+            moved = self.graph.add("conv", stored, weight, name=label, qparams=unit)
+        else:
+            positions = self.graph.constant(torch.tensor(index), f"{label}.index")
+            moved = self.graph.add("gather", stored, positions, name=label, dim=1)
+        return self.graph.add("reinterpret", moved, name=f"{name}.stored", qparams=_spread(x.qparams, layout))
+
+
+def _aligned(layout: Sequence[int]) -> Layout:
+    return (*layout, *[HOLE] * (-len(layout) % VECTOR))
+
+
+def _filled(layout: Layout) -> list[int]:
+    """A hole repeats the channel before it, so its weights and parameters are as sound as that one's."""
+    last = next(channel for channel in layout if channel != HOLE)
+    return [last := (last if channel == HOLE else channel) for channel in layout]
+
+
+def _spread(q: QParams, layout: Layout) -> QParams:
+    return q if q.channels == 1 else select_channels(q, _filled(layout))
+
+
+def _take(constant: Any, dim: int, layout: Layout) -> Any:
+    """A constant with its axis `dim` in this layout."""
+    if layout == tuple(range(constant.shape[dim])):
+        return constant
+    index = torch.tensor(_filled(layout))
+    if isinstance(constant, torch.Tensor):
+        return constant.index_select(dim, index)
+    q = constant.qparams
+    along = q.axis is not None and q.axis % len(constant.shape) == dim
+    return QTensor(constant.data.index_select(dim, index), _spread(q, layout) if along else q)

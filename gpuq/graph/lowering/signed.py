@@ -1,0 +1,99 @@
+"""Stores uint8 values as int8, which is what the tensor cores multiply: data and zero point both drop by 128.
+
+Some formulas round with the stored integers in them. The values that those touch stay unsigned.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuq.graph.ir import Graph, Node
+from gpuq.graph.lowering.groups import Groups
+from gpuq.graph.operators import OPERATORS, WEIGHTED
+from gpuq.quant import QParams, QTensor
+from gpuq.ref.epilogue import CLIPS
+
+# These see only `data - zero_point`, under every numerics.
+_CENTERED = (
+    *WEIGHTED,
+    *("quantize", "dequantize", "requantize", "reinterpret", "affine", "lookup", "softmax"),
+    *("max_pool", "global_avg_pool", "mean", "pad", "size", "require"),
+)
+
+
+def store_signed(graph: Graph, values: dict[str, Any]) -> Graph:
+    movable = _movable(graph, values)
+    if not movable:
+        return graph
+    result = graph.with_nodes([])
+    for name, constant in graph.constants.items():
+        if name in movable and isinstance(constant, QTensor):
+            data = (constant.data ^ 0x80).view(torch.int8)
+            result.constants[name] = QTensor(data, _signed(constant.qparams))
+    for node in graph.nodes:
+        if node.name in movable:
+            if node.options.get("qparams"):
+                node = node.with_options(qparams=_signed(node.options["qparams"]))
+            if node.options.get("clamp"):
+                node = node.with_options(clamp=tuple(bound - 128 for bound in node.options["clamp"]))
+        if node.op in WEIGHTED and node.inputs[0] in movable and node.options.get("numerics") == "tflite":
+            node = _with_float32_product(node, result, _signed(values[node.reads[0]].qparams))
+        result.nodes.append(node)
+    return result
+
+
+def _movable(graph: Graph, values: dict[str, Any]) -> set[str]:
+    """The uint8 values that may become int8."""
+    unsigned = {name for name, x in values.items() if isinstance(x, QTensor) and x.dtype == torch.uint8}
+    groups = Groups()
+    pinned = [*(value.name for value in graph.inputs), *graph.output_names]
+    for node in graph.nodes:
+        if node.op == "lookup":
+            groups.join(node.name, node.reads[1])
+        elif node.name in unsigned and (node.op == "reinterpret" or not node.options.get("qparams")):
+            groups.join(node.name, node.reads[0])
+        if _only_copies(node, values):
+            groups.join(node.name, *node.reads)
+        elif not _is_centered(node, values):
+            pinned += [node.name, *node.reads]
+    roots = {groups.root(name) for name in pinned}
+    return {name for name in unsigned if groups.root(name) not in roots}
+
+
+def _only_copies(node: Node, values: dict[str, Any]) -> bool:
+    result = values[node.name]
+    is_cat = node.op == "cat" and isinstance(result, QTensor)
+    return is_cat and all(values[name].qparams == result.qparams for name in node.reads)
+
+
+def _is_centered(node: Node, values: dict[str, Any]) -> bool:
+    numerics = node.options.get("numerics", "onnx")
+    match node.op:
+        case "add" | "sub" | "mul":
+            return numerics != "onnx" and node.options.get("activation") in (None, *CLIPS)
+        case "cat":
+            return numerics == "onnx"
+        case "resize":
+            return node.options.get("mode") != "bilinear" or (
+                numerics == "onnx" and not node.options.get("stored")
+            )
+        case "adaptive_avg_pool":
+            return numerics == "onnx" and node.options["output_size"] in (1, (1,), (1, 1), (1, 1, 1))
+        case op if op in WEIGHTED and numerics == "tflite" and isinstance(values[node.name], QTensor):
+            return values[node.reads[0]].qparams.channels == 1
+    return node.op in _CENTERED or OPERATORS[node.op].is_view
+
+
+def _signed(q: QParams) -> QParams:
+    return replace(q, zero_point=np.array(q.zero_point) - 128, dtype=torch.int8)
+
+
+def _with_float32_product(node: Node, graph: Graph, x: QParams) -> Node:
+    """TFLite's uint8 kernels multiply the two scales in float32, so the weight takes that product."""
+    weight: Any = graph.constants[node.reads[1]]
+    product = np.float32(x.scale) * np.array(weight.qparams.scale, np.float32)
+    scaled = graph.constant(QTensor(weight.data, replace(weight.qparams, scale=product)), node.reads[1])
+    unit = graph.add("reinterpret", node.inputs[0], name=f"{node.name}.input", qparams=replace(x, scale=1.0))
+    return replace(node, inputs=(unit, scaled, *node.inputs[2:]))

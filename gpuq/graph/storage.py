@@ -1,0 +1,74 @@
+"""gpuq's own model file: one safetensors file, with the graph as JSON in its metadata."""
+
+import json
+import os
+import uuid
+import zlib
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+
+from gpuq.graph import codec, limits
+from gpuq.graph.model import Model
+
+FORMAT_VERSION = 1
+
+
+def save(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write a model that `gpuq.load` or `gpuq.quantize_model` made. The file appears whole or not at all."""
+    if not isinstance(model, Model):
+        raise TypeError(f"model must come from gpuq.quantize_model or gpuq.load, got {type(model).__name__}")
+    structure, tensors = codec.encode(model.graph)
+    for key, tensor in tensors.items():
+        limits.check_size(f"tensor {key!r}", tensor.shape, tensor.element_size())
+    tensors = {key: t.detach().to("cpu", copy=True).contiguous() for key, t in tensors.items()}
+    saved = {"graph": structure, "float_io": model.float_io, "metadata": model.metadata}
+    text = json.dumps(saved, separators=(",", ":"))
+    metadata = {"gpuq_format": str(FORMAT_VERSION), "model": text, "checksum": checksum(text, tensors)}
+    _replace(Path(path), safetensors.torch.save(tensors, metadata))
+
+
+def read(path: Path, float_io: bool | None) -> Model:
+    """`float_io=None` keeps the saved model's."""
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        if "gpuq_format" not in metadata:
+            raise ValueError("it is a safetensors file, but gpuq.save did not write it: it holds no graph")
+        if metadata["gpuq_format"] != str(FORMAT_VERSION):
+            raise ValueError(
+                f"it has format version {metadata['gpuq_format'][:20]!r}, and this gpuq reads version "
+                f"{FORMAT_VERSION}. A later version needs a later gpuq"
+            )
+        # Copies, since the file may be replaced or cut short while the model lives.
+        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    if metadata.get("checksum") != checksum(metadata.get("model", ""), tensors):
+        raise ValueError("it is damaged: its contents do not match their checksum")
+    saved = json.loads(metadata["model"])
+    graph = codec.decode(saved["graph"], tensors)
+    model = Model(graph, bool(saved["float_io"]) if float_io is None else float_io, limited=True)
+    model.metadata = dict(saved["metadata"])
+    return model
+
+
+def checksum(text: str, tensors: dict[str, torch.Tensor]) -> str:
+    crc = zlib.crc32(text.encode())
+    for key, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{key} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
+
+
+def _replace(path: Path, contents: bytes) -> None:
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
