@@ -1,15 +1,14 @@
 """The float form of each operator. Options that only describe integers are taken and ignored."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
-from itertools import product
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from gpuq.graph.ir import map_options
 from gpuq.launch import check
-from gpuq.quant import QParams, QTensor
+from gpuq.quant import QParams, QTensor, static
 from gpuq.ref.window import Window
 from gpuq.spec import window
 from gpuq.spec.resize import Resize
@@ -186,36 +185,41 @@ def resize(
     if not (coordinates or nearest_mode or (align_corners and mode == "nearest")):
         return F.interpolate(x, size, scale_factor, mode, align_corners if mode == "bilinear" else None)
     # ONNX's samplings are those of the integer op, and the blend is in ONNX Runtime's order.
-    image = QTensor(torch.empty(x.shape, dtype=torch.int8, device="meta"), QParams(1.0))
-    options = (size, scale_factor, mode, align_corners, coordinates, nearest_mode, None, "onnx")
-    spec: Any = check(Resize, (image,), None, options)
-    taps = [_taps(axis, n, spec.rounding, x.device) for axis, n in zip(spec.axes, x.shape[2:])]
-    if spec.rounding is not None:
-        for dim, [(index, _)] in enumerate(taps, 2):
-            x = x.index_select(dim, index)
+    old = tuple([static(n) for n in x.shape[2:]])
+    options = map_options((size, scale_factor), (int, float, torch.SymInt), static)
+    axes, threshold = _sampling(old, (*options, mode, align_corners, coordinates, nearest_mode, None, "onnx"))
+    taps = [_taps(axis, n, x.device) for axis, n in zip(axes, old)]
+    if mode != "bilinear":
+        for dim, ((low, _), _, fraction) in enumerate(taps, 2):
+            x = x.index_select(dim, low + (fraction > threshold))
         return x
-    corners = (
+    corners = [
         x.index_select(2, rows).index_select(3, columns) * (down[:, None] * across).to(x.dtype)
-        for (rows, down), (columns, across) in product(*taps)
-    )
-    return reduce(torch.add, corners)
+        for rows, down in taps[0][:2]
+        for columns, across in taps[1][:2]
+    ]
+    return corners[0] + corners[1] + corners[2] + corners[3]
 
 
-def _taps(axis: Any, n: int, rounding: str | None, device: torch.device) -> list[tuple[Tensor, Any]]:
-    """The neighbours of each output, as (index, weight). They are made on the device, for CUDA graphs."""
-    steps = (torch.arange(axis.count, dtype=torch.float32, device=device) + axis.before) * axis.times
-    position = (steps / torch.full_like(steps, axis.over) - axis.after).clamp(0, n - 1)
+def _sampling(size: tuple[int, ...], options: tuple[Any, ...]) -> tuple[tuple[Any, ...], float]:
+    image = QTensor(torch.empty((1, 1, *size), dtype=torch.int8, device="meta"), QParams(1.0))
+    spec: Any = check(Resize, (image,), None, options)
+    return tuple(map(tuple, spec.axes)), spec.threshold
+
+
+# As torch.compiler.assume_constant_result, without its slow import.
+_sampling._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _taps(axis: tuple[Any, ...], n: int, device: torch.device) -> tuple[Any, ...]:
+    """Each output's two neighbours as (index, weight), and its fraction. A CUDA graph can record this."""
+    length, before, times, over, after = axis
+    steps = (torch.arange(length, dtype=torch.float32, device=device) + before) * times
+    position = (steps / torch.full_like(steps, over) - after).clamp(0, n - 1)
     low, fraction = position.long(), position.frac()
-    if rounding is not None:
-        up = {
-            "down": fraction > 1,
-            "up": fraction > 0,
-            "half_down": fraction > 0.5,
-            "half_up": fraction >= 0.5,
-        }
-        return [(low + up[rounding], None)]
     high = (low + 1).clamp(max=n - 1)
-    return [(low, (high - position).where(low != high, 0.5)), (high, fraction.where(low != high, 0.5))]
+    apart = low != high
+    return (low, (high - position).where(apart, 0.5)), (high, fraction.where(apart, 0.5)), fraction
 
 
 def softmax(x: Tensor, *, dim: int = -1, beta: float = 1.0, **_: Any) -> Tensor:

@@ -55,9 +55,9 @@ class Model(Module):
     def layers(self) -> list[Layer]:
         return list(self._runner.layers)
 
-    def forward(self, *inputs: torch.Tensor, **named: torch.Tensor) -> Any:
+    def forward(self, x: torch.Tensor | None = None, /, *more: torch.Tensor, **named: torch.Tensor) -> Any:
         runner = self._runner
-        values, dtype = runner.enter(inputs, named)
+        values, dtype = runner.enter(() if x is None else (x, *more), named)
         run = runner.traced if is_traced() else runner.eager
         if runner.has_float_layers and torch.is_autocast_enabled(runner.device.type):
             with torch.autocast(runner.device.type, enabled=False):
@@ -152,7 +152,8 @@ class _Runner:
                     f"the model takes the inputs {names}, got {len(inputs)} and the names {list(named)}"
                 )
             inputs = [*inputs, *(named[name] for name in names[len(inputs) :])]
-        values, dtype = list[Any](), None
+        values: list[Any] = []
+        dtype = None
         for value, x, converts in zip(declared, inputs, self.converts):
             _check_input(value, x, self.device)
             if x.dtype != value.dtype:
