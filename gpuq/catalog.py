@@ -1,5 +1,6 @@
 """What MODEL means on the command line: a model file, or the name of a torchvision model."""
 
+from collections.abc import Callable
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -18,9 +19,14 @@ _FOR_INFERENCE = {
 
 def open_model(source: str | Path) -> Model:
     """The model in a file, or the named one with random weights, quantized. Either is on the CPU."""
-    if Path(source).is_file() or not str(source).isidentifier():
+    if is_file(source):
         return gpuq.load(source)
     return quantized(float_model(str(source)), image_size(str(source)))
+
+
+def is_file(source: str | Path) -> bool:
+    """Whether MODEL means a file, which may be missing."""
+    return Path(source).is_file() or not str(source).isidentifier()
 
 
 def float_model(name: str) -> torch.nn.Module:
@@ -32,9 +38,7 @@ def float_model(name: str) -> torch.nn.Module:
         hint = "".join(f". Did you mean {match}?" for match in get_close_matches(name, known, 1))
         raise ValueError(f"MODEL must be a file or a torchvision model's name, got {name!r}{hint}")
     options = {"weights_backbone": None} if name in segmenters else _FOR_INFERENCE.get(name, {})
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return with_statistics(models.get_model(name, weights=None, **options), image_size(name))
+    return with_random_weights(lambda: models.get_model(name, weights=None, **options), image_size(name))
 
 
 def image_size(name: str) -> int:
@@ -42,9 +46,11 @@ def image_size(name: str) -> int:
 
 
 @torch.no_grad()
-def with_statistics(model: torch.nn.Module, size: int) -> torch.nn.Module:
-    """Set the batch norms from one random batch, without which random weights fade the activations away."""
-    model.eval()
+def with_random_weights(make: Callable[[], torch.nn.Module], size: int) -> torch.nn.Module:
+    """The batch norms are set from one random batch, without which the activations fade to nothing."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = make().eval()
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0

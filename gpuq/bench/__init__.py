@@ -1,0 +1,1 @@
+"""Times ops and models beside their peers."""

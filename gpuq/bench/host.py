@@ -1,0 +1,85 @@
+"""The host's share of a warm eager call: everything but the launch itself. It needs no GPU."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+
+import gpuq
+from gpuq import launch
+from gpuq.catalog import random_tensor
+from gpuq.runners import cuda, interpreter
+
+
+def eager_calls(device: torch.device | str) -> dict[str, Callable[[], Any]]:
+    """Calls so small that a GPU keeps up with the host."""
+    q = gpuq.QParams(0.05, 3)
+    x = gpuq.QTensor(random_tensor((1, 8, 8, 64), torch.int8, device).permute(0, 3, 1, 2), q)
+    weight = gpuq.QTensor(random_tensor((64, 64, 3, 3), torch.int8, device), gpuq.QParams(0.001))
+    packed = gpuq.pack(weight, torch.zeros(64, dtype=torch.int32, device=device))
+    config = gpuq.Config("gemm", 64, 64, 64)  # one launch, whatever the cost model would split
+    return {
+        "conv2d": lambda: gpuq.conv2d(x, packed, padding=1, qparams=q, activation="relu", config=config),
+        "add": lambda: gpuq.add(x, x, qparams=q),
+        "max_pool2d": lambda: gpuq.max_pool2d(x, 2),
+    }
+
+
+def seconds_per_call(function: Callable[[], Any], calls: int = 200, rounds: int = 25) -> float:
+    """The best round's mean. A round is short enough that launches never wait for room in the queue."""
+    function()
+    times = []
+    for _ in range(rounds):
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        times.append(time.perf_counter() - start)
+    return min(times) / calls
+
+
+class _StubKernel:
+    def __init__(self) -> None:
+        self.launches = 0
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        return self.launch
+
+    def launch(self, *arguments: Any, stream: int) -> None:
+        self.launches += 1
+
+
+@contextmanager
+def stubbed_launches() -> Iterator[_StubKernel]:
+    """CPU tensors take the GPU's path, through the launcher and the binding of arguments, to a stub.
+
+    Results are uninitialized, in every thread. The plans made here are dropped at the end.
+    """
+    kernel = _StubKernel()
+    replacements = [
+        (launch, "INTERPRETED", True),
+        (launch, "_plans", {}),
+        (interpreter, "Runner", lambda launches: cuda.Runner(launches, 0, 90, [])),
+        (cuda, "compile_all", lambda *_: None),
+        (cuda, "compile_launch", lambda *_: kernel),
+        (cuda, "current_stream", int),
+        (torch.cuda, "device", nullcontext),
+        (torch.cuda, "is_current_stream_capturing", bool),
+        (torch._C, "_cuda_getDevice", int),
+    ]
+    with ExitStack() as stack:
+        for owner, name, value in replacements:
+            stack.enter_context(mock.patch.object(owner, name, value, create=owner is torch._C))
+        yield kernel
+
+
+def stubbed_seconds(name: str) -> float:
+    with stubbed_launches() as kernel:
+        seconds = seconds_per_call(eager_calls("cpu")[name])
+    if not kernel.launches:
+        raise RuntimeError(f"{name} never reached a launch")
+    return seconds

@@ -1,0 +1,84 @@
+"""Show the kernels that a model would launch, and their machine code. Needs no GPU.
+
+Floor times are estimates, from a typical card's arithmetic and memory rates.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from dataclasses import asdict
+
+from gpuq import gpus
+from gpuq.cli._options import positive
+from gpuq.kernels import INTERPRETED
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model file, or a torchvision model's name")
+    parser.add_argument("--batch", type=positive, default=1)
+    parser.add_argument("--arch", choices=gpus.TYPICAL, default="sm90")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
+    parser.add_argument(
+        "--quick", action="store_true", help="skip the figures that need a second compile of a layer"
+    )
+    parser.add_argument("--strict", action="store_true", help="exit with 1 if a kernel misses a target")
+
+
+def run(args: argparse.Namespace) -> int:
+    if INTERPRETED:
+        return _run_compiling(args)
+
+    from gpuq import catalog, terminal
+    from gpuq.bench.host import stubbed_seconds
+    from gpuq.inspection.layers import inspect_calls
+    from gpuq.inspection.planning import planned_calls
+    from gpuq.inspection.tables import figure_table, layer_table
+    from gpuq.inspection.targets import Figure, figures
+
+    gpu = gpus.typical(args.arch)
+    with terminal.console(stderr=True).status("Planning and compiling"):
+        model = catalog.open_model(args.model)
+        layers = inspect_calls(planned_calls(model, args.batch, gpu), gpu, twins=not args.quick)
+    found = figures(layers, args.model, args.batch)
+    missed = any(figure.met is False for figure in found)
+    found.append(Figure("host time of a call, launch stubbed", 1e6 * stubbed_seconds("conv2d"), "µs", 10))
+    in_float = [layer.name for layer in model.layers() if layer.kind == "float"]
+    floor = sum(layer.floor_seconds for layer in layers)
+    if args.json:
+        summary = {"model": args.model, "batch": args.batch, "arch": args.arch, "floor_seconds": floor}
+        details = {"float_layers": in_float, "layers": [asdict(layer) for layer in layers]}
+        print(
+            json.dumps(
+                {**summary, "figures": [{**asdict(f), "met": f.met} for f in found], **details}, indent=1
+            )
+        )
+    else:
+        console = terminal.console()
+        console.width = max(console.width, 250)  # the terminal may wrap a long row, but no cell is cut
+        console.print(layer_table(layers), "", figure_table(found), "")
+        if in_float:
+            console.print(terminal.printable(f"Left to PyTorch, and not counted: {', '.join(in_float)}"))
+        if floor:
+            console.print(
+                f"Estimated floor on a typical {gpu.name} at batch {args.batch}: {floor * 1e3:.3f} ms, "
+                f"or {args.batch / floor:,.0f} inputs/s. Nothing ran on a GPU."
+            )
+    return int(missed and args.strict)
+
+
+def _run_compiling(args: argparse.Namespace) -> int:
+    """Triton chose its interpreter when gpuq was imported, so only a new process can compile."""
+    flags = [f"--{name}" for name in ("json", "quick", "strict", "traceback") if getattr(args, name)]
+    command = [
+        "-m",
+        "gpuq",
+        "inspect",
+        f"--batch={args.batch}",
+        f"--arch={args.arch}",
+        *flags,
+        "--",
+        args.model,
+    ]
+    return subprocess.call([sys.executable, *command], env={**os.environ, "TRITON_INTERPRET": "0"})

@@ -1,0 +1,158 @@
+"""Figures from a kernel's machine code. Its line table says which source line each instruction is from."""
+
+import inspect
+import re
+import subprocess
+import tempfile
+from collections.abc import Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from os import sched_getaffinity
+from pathlib import Path
+from typing import NamedTuple
+
+import triton
+
+from gpuq.kernels import INTERPRETED, arithmetic, epilogue, sums
+from gpuq.plans.steps import Launch
+from gpuq.runners.compiler import compile_launch, variant
+from gpuq.spec.operand import VECTOR
+
+Line = tuple[str, int]  # a source file's name and a line of it
+
+_TENSOR_CORE = re.compile(r"IMMA|IGMMA|UTCIMMA")
+_NOT_ARITHMETIC = re.compile(r"LD|ULD|ST|BAR|BRA|BSSY|BSYNC|CALL|RET|EXIT|NOP|SHFL|WARPSYNC")
+_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    """Counts are of instructions in the code, per thread, and not of instructions executed."""
+
+    kernel: str
+    registers: int
+    spilled_bytes: int
+    shared_memory: int
+    tensor_core: str | None
+    approximate_divisions: int
+    instructions: int
+    # Of the innermost loop around a tensor-core instruction. None if there is none: short sums are unrolled.
+    main_loop: int | None
+    # The narrowest global load at each source line that loads a tile of bytes, or "TMA". These are the
+    # inputs, weights and residuals: per-channel constants are rows of 32-bit values.
+    tile_loads: dict[str, int]
+    # Arithmetic from the int32 sum to the packed byte, per output. None if the kernel has no such ending.
+    epilogue: float | None
+
+
+class _Instruction(NamedTuple):
+    opcode: str
+    line: Line
+    loops_to: int | None  # the index that a backward branch goes to
+
+
+def read_all(steps: Iterable[Launch], capability: int) -> dict[Hashable, MachineCode]:
+    """Compile and read on all cores. The keys are the launches' `variant`s."""
+    distinct = {variant(step): step for step in steps}
+    with ThreadPoolExecutor(len(sched_getaffinity(0))) as pool:
+        return dict(zip(distinct, pool.map(lambda step: read(step, capability), distinct.values())))
+
+
+def read(step: Launch, capability: int) -> MachineCode:
+    if INTERPRETED:
+        raise RuntimeError("kernels cannot be compiled in a process that started with TRITON_INTERPRET=1")
+    compiled, tools = compile_launch(step, capability), triton.knobs.nvidia
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(compiled.asm["cubin"])
+        usage = _output(tools.cuobjdump.path, "-res-usage", file.name)
+        code = _instructions(_output(tools.nvdisasm.path, "-g", "-c", file.name))
+    resources = dict(re.findall(r"(\w+):(\d+)", usage))
+    products = [index for index, one in enumerate(code) if _TENSOR_CORE.match(one.opcode)]
+    loops = [range(one.loops_to, end + 1) for end, one in enumerate(code) if one.loops_to is not None]
+    return MachineCode(
+        kernel=step.name,
+        registers=int(resources["REG"]),
+        # A device-side assertion keeps its arguments on the stack, and is no spill.
+        spilled_bytes=int(resources["STACK"]) * any(one.opcode.startswith("LDL") for one in code),
+        shared_memory=compiled.metadata.shared,
+        tensor_core=code[products[0]].opcode.split(".")[0] if products else None,
+        approximate_divisions=len(
+            re.findall(r"\b(?:div\.full|div\.approx|rcp\.approx)", compiled.asm["ptx"])
+        ),
+        instructions=sum(one.opcode != "NOP" for one in code),
+        main_loop=min((len(loop) for loop in loops if any(i in loop for i in products)), default=None),
+        tile_loads=_tile_loads(code, compiled.asm["ttir"]),
+        epilogue=_epilogue(code),
+    )
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _instructions(listing: str) -> list[_Instruction]:
+    code: list[_Instruction] = []
+    labels: dict[str, int] = {}
+    line = ("", 0)
+    for text in listing.splitlines():
+        if found := re.match(r'\s*//## File "(.*?)", line (\d+)', text):
+            line = Path(found[1]).name, int(found[2])
+        elif found := re.match(r"(\.L\w+):", text):
+            labels[found[1]] = len(code)
+        elif found := re.match(r"\s*/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?([\w.]+)(?:.*`\((\S+)\))?", text):
+            code.append(
+                _Instruction(found[1], line, labels.get(found[2]) if found[1].startswith("BRA") else None)
+            )
+    if not any(one.line[1] for one in code):
+        raise RuntimeError("the machine code has no line table: unset TRITON_DISABLE_LINE_INFO")
+    return code
+
+
+def _width(opcode: str) -> int:
+    return next((_BYTES[part] for part in opcode.split(".") if part in _BYTES), 4)
+
+
+def _tile_loads(code: list[_Instruction], ir: str) -> dict[str, int]:
+    locations = dict(re.findall(r"^(#loc\d*) = (.*)$", ir, re.MULTILINE))
+
+    def innermost(name: str) -> Line:
+        while inner := re.search(r"#loc\d*", locations[name]):
+            name = inner[0]
+        path, number = re.findall(r'"(.*)":(\d+)', locations[name])[0]
+        return Path(path).name, int(number)
+
+    tiles = re.findall(r"tt\.load .*: tensor<(?!1x)\d+x\d+x!tt\.ptr<i8>> loc\((#loc\d*)\)", ir)
+    lines = set(map(innermost, tiles))
+    widths: dict[str, int] = {}
+    for one in code:
+        if one.opcode.startswith("UTMALDG"):
+            widths["TMA"] = VECTOR
+        elif one.opcode.split(".")[0] in ("LDG", "LDGSTS") and one.line in lines:
+            place = "{}:{}".format(*one.line)
+            widths[place] = min(_width(one.opcode), widths.get(place, VECTOR))
+    return widths
+
+
+def _epilogue(code: list[_Instruction]) -> float | None:
+    """The store's own line addresses and transposes the tile. Of it, only the packing of bytes counts."""
+    body, store = _store_sums_lines()
+    shared_files = {Path(module.__file__ or "").name for module in (epilogue, arithmetic)}
+    outputs = sum(_width(one.opcode) for one in code if one.opcode.startswith("STG") and one.line in store)
+    if not outputs or not any(one.line[0] in shared_files for one in code):
+        return None
+    count = sum(
+        one.opcode.startswith(("PRMT", "I2I"))
+        if one.line in store
+        else (one.line in body or one.line[0] in shared_files) and not _NOT_ARITHMETIC.match(one.opcode)
+        for one in code
+    )
+    return count / outputs
+
+
+@cache
+def _store_sums_lines() -> tuple[set[Line], set[Line]]:
+    """All its lines, and those that store."""
+    source, first = inspect.getsourcelines(sums.store_sums.fn)
+    lines = {(Path(sums.__file__).name, number): text for number, text in enumerate(source, first)}
+    return set(lines), {line for line, text in lines.items() if "tl.store(" in text}

@@ -1,0 +1,64 @@
+"""Inspection results as tables for the terminal."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from gpuq.inspection.layers import LayerReport
+from gpuq.inspection.targets import Figure
+from gpuq.terminal import printable
+
+_HEADINGS = ("layer", "result", "kernel", "configuration", "regs", "spills", "shared kB", "tensor core")
+_HEADINGS_AFTER = ("loads B", "loop 0/z", "epilogue/PTX", "useful %", "MB", "floor µs")
+
+
+def layer_table(layers: list[LayerReport]) -> Table:
+    """A layer of several launches has a line for each."""
+    table = Table(*_HEADINGS, *_HEADINGS_AFTER, box=None, pad_edge=False)
+    for layer in layers:
+        kernels = layer.kernels
+        table.add_row(
+            Text(printable(layer.name)),
+            "x".join(map(str, layer.shape)),
+            _lines(kernel.kernel for kernel in kernels),
+            layer.config or "",
+            _lines(kernel.registers for kernel in kernels),
+            _lines(kernel.spilled_bytes for kernel in kernels),
+            _lines(round(kernel.shared_memory / 1024) for kernel in kernels),
+            _lines(kernel.tensor_core or "-" for kernel in kernels),
+            _lines(_loads(kernel.tile_loads) for kernel in kernels),
+            "/".join(map(str, layer.main_loops or ())),
+            "/".join(f"{n:.1f}" if n else "-" for n in (layer.epilogue_portable, layer.epilogue_ptx))
+            * bool(layer.kind),
+            f"{100 * layer.operations / layer.issued_operations:.0f}" if layer.issued_operations else "",
+            f"{layer.traffic / 1e6:.2f}",
+            f"{layer.floor_seconds * 1e6:.1f}",
+        )
+    return table
+
+
+def figure_table(figures: list[Figure]) -> Table:
+    table = Table("figure", "value", "target", "", "worst layer", box=None, pad_edge=False)
+    verdicts = {True: Text("met", "green"), False: Text("MISSED", "red"), None: Text()}
+    for figure in figures:
+        bound = "at most" if figure.at_most else "at least"
+        table.add_row(
+            figure.name,
+            "-" if figure.value is None else f"{round(figure.value, 2):g} {figure.unit}",
+            "" if figure.target is None else f"{bound} {figure.target:g}",
+            verdicts[figure.met],
+            Text(printable(figure.worst_layer or "")),
+        )
+    return table
+
+
+def _loads(widths: dict[str, int]) -> str:
+    return (
+        ",".join(sorted({"TMA" if place == "TMA" else str(width) for place, width in widths.items()})) or "-"
+    )
+
+
+def _lines(values: Iterable[Any]) -> str:
+    return "\n".join(map(str, values))
