@@ -47,7 +47,7 @@ _PRIVATE = re.compile(
 )
 # Files, raw memory, other tensor layouts, and the internals of back ends.
 _REFUSED = re.compile(
-    r"file|empty|resize|strided|backward|sparse|nested|quantize|batch_norm_|_indices$"
+    r"file|empty|resize|strided|backward|sparse|nested|quantize|^batch_norm_|_indices$"
     r"|cudnn|miopen|mkl|fbgemm|thnn|slow_conv|^conv_(tbc|depthwise)|^q_"
 )
 

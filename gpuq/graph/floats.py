@@ -53,6 +53,8 @@ def conv(
     groups: int = 1,
     **options: Any,
 ) -> Tensor:
+    if "input_dilation" in options:
+        raise ValueError("input_dilation needs quantized tensors: in float, use a transposed convolution")
     geometry = window.window(x.shape[2:], tuple(weight.shape[2:]), stride, dilation, padding)
     even = [min(sides) for sides in geometry.padding]
     x = _padded(x, [(before - both, after - both) for both, (before, after) in zip(even, geometry.padding)])
@@ -180,6 +182,7 @@ def resize(
     align_corners: bool | None = None,
     coordinates: str | None = None,
     nearest_mode: str | None = None,
+    numerics: str = "onnx",
     **_: Any,
 ) -> Tensor:
     if not (coordinates or nearest_mode or (align_corners and mode == "nearest")):
@@ -187,7 +190,9 @@ def resize(
     # ONNX's samplings are those of the integer op, and the blend is in ONNX Runtime's order.
     old = tuple([static(n) for n in x.shape[2:]])
     options = map_options((size, scale_factor), (int, float, torch.SymInt), static)
-    axes, threshold = _sampling(old, (*options, mode, align_corners, coordinates, nearest_mode, None, "onnx"))
+    axes, threshold = _sampling(
+        old, (*options, mode, align_corners, coordinates, nearest_mode, None, numerics)
+    )
     taps = [_taps(axis, n, x.device) for axis, n in zip(axes, old)]
     if mode != "bilinear":
         for dim, ((low, _), _, fraction) in enumerate(taps, 2):

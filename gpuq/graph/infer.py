@@ -35,7 +35,8 @@ def infer_node(node: Node, values: Mapping[str, Any], constants: Mapping[str, An
     except KeyError as error:
         raise ValueError(f"layer {node.name!r} ({node.op!r}) needs {error}, which it cannot have") from error
     except (ValueError, TypeError, RuntimeError, IndexError, AttributeError, ArithmeticError) as error:
-        raise ValueError(f"layer {node.name!r} ({node.op!r}): {error}") from error
+        cause = str(error).partition("\n")[0]  # PyTorch may add a C++ backtrace
+        raise ValueError(f"layer {node.name!r} ({node.op!r}): {cause}") from error
 
 
 def on_meta(value: Any) -> Any:

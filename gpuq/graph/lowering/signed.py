@@ -15,7 +15,7 @@ from gpuq.graph.operators import OPERATORS, WEIGHTED
 from gpuq.quant import QParams, QTensor
 from gpuq.ref.epilogue import CLIPS
 
-# These see only `data - zero_point`, under every numerics.
+# These see only `data - zero_point`, under "onnx" and "tflite".
 _CENTERED = (
     *WEIGHTED,
     *("quantize", "dequantize", "requantize", "reinterpret", "affine", "lookup", "softmax"),
@@ -38,8 +38,6 @@ def store_signed(graph: Graph, values: dict[str, Any]) -> Graph:
                 node = node.with_options(qparams=_signed(node.options["qparams"]))
             if node.options.get("clamp"):
                 node = node.with_options(clamp=tuple(bound - 128 for bound in node.options["clamp"]))
-        if node.op in WEIGHTED and node.inputs[0] in movable and node.options.get("numerics") == "tflite":
-            node = _with_float32_product(node, result, _signed(values[node.reads[0]].qparams))
         result.nodes.append(node)
     return result
 
@@ -56,7 +54,7 @@ def _movable(graph: Graph, values: dict[str, Any]) -> set[str]:
             groups.join(node.name, node.reads[0])
         if _only_copies(node, values):
             groups.join(node.name, *node.reads)
-        elif not _is_centered(node, values):
+        elif not _is_centered(node):
             pinned += [node.name, *node.reads]
     roots = {groups.root(name) for name in pinned}
     return {name for name in unsigned if groups.root(name) not in roots}
@@ -68,11 +66,13 @@ def _only_copies(node: Node, values: dict[str, Any]) -> bool:
     return is_cat and all(values[name].qparams == result.qparams for name in node.reads)
 
 
-def _is_centered(node: Node, values: dict[str, Any]) -> bool:
+def _is_centered(node: Node) -> bool:
     numerics = node.options.get("numerics", "onnx")
+    if numerics == "xnnpack":  # its ReLU6, mean and requantize all depend on the stored type
+        return False
     match node.op:
         case "add" | "sub" | "mul":
-            return numerics != "onnx" and node.options.get("activation") in (None, *CLIPS)
+            return numerics == "tflite" and node.options.get("activation") in (None, *CLIPS)
         case "cat":
             return numerics == "onnx"
         case "resize":
@@ -81,19 +81,8 @@ def _is_centered(node: Node, values: dict[str, Any]) -> bool:
             )
         case "adaptive_avg_pool":
             return numerics == "onnx" and node.options["output_size"] in (1, (1,), (1, 1), (1, 1, 1))
-        case op if op in WEIGHTED and numerics == "tflite" and isinstance(values[node.name], QTensor):
-            return values[node.reads[0]].qparams.channels == 1
     return node.op in _CENTERED or OPERATORS[node.op].is_view
 
 
 def _signed(q: QParams) -> QParams:
     return replace(q, zero_point=np.array(q.zero_point) - 128, dtype=torch.int8)
-
-
-def _with_float32_product(node: Node, graph: Graph, x: QParams) -> Node:
-    """TFLite's uint8 kernels multiply the two scales in float32, so the weight takes that product."""
-    weight: Any = graph.constants[node.reads[1]]
-    product = np.float32(x.scale) * np.array(weight.qparams.scale, np.float32)
-    scaled = graph.constant(QTensor(weight.data, replace(weight.qparams, scale=product)), node.reads[1])
-    unit = graph.add("reinterpret", node.inputs[0], name=f"{node.name}.input", qparams=replace(x, scale=1.0))
-    return replace(node, inputs=(unit, scaled, *node.inputs[2:]))
