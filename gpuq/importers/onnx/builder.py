@@ -20,7 +20,20 @@ _GROWTH = 61
 # These serve another node, which keeps the layer's name.
 _HELPERS = ("quantize", "dequantize", "wrap", "unwrap", "reinterpret", "size", "scalar")
 # Through these, ONNX Runtime keeps a convolution's result channels-last.
-_KEEPS_LAYOUT = (*_HELPERS, "add", "sub", "mul", "affine", "cat", "slice", "pad", "resize", "mean", "aten")
+_KEEPS_LAYOUT = (
+    *_HELPERS,
+    "add",
+    "sub",
+    "mul",
+    "affine",
+    "cat",
+    "slice",
+    "require",
+    "pad",
+    "resize",
+    "mean",
+    "aten",
+)
 
 
 class Batch(Enum):
@@ -30,10 +43,12 @@ class Batch(Enum):
 
 
 class Builder:
-    """Values are the graph's names. `layer` names the nodes that are added next."""
+    """Values are the graph's names. `layer` and `source_op` describe the ONNX node being translated."""
 
     def __init__(self, opset: int, batch: Batch) -> None:
-        self.graph, self.opset, self.batch, self.layer = Graph(), opset, batch, ""
+        self.graph, self.opset, self.batch = Graph(), opset, batch
+        self.layer = self.source_op = ""
+        self.source_ops: dict[str, str] = {}
         self.nodes: dict[str, Node] = {}
         self.examples: dict[str, Any] = {}
         self.grown: dict[str, Any] = {}
@@ -62,7 +77,7 @@ class Builder:
         serves = op in _HELPERS or (inputs and inputs[0] in self.constant_names and len(inputs) == 1)
         name = self.graph.add(op, *inputs, name=f"{self.layer}.{op}" if serves else self.layer, **options)
         node = self.nodes[name] = self.graph.nodes[-1]
-        reads = node.reads
+        self.source_ops[name], reads = self.source_op, node.reads
         self.examples[name] = self.grown[name] = infer_node(node, self.examples, self.graph.constants)
         limits.check_value("its result", self.examples[name])
         if self.constant_names.issuperset(reads):

@@ -125,8 +125,6 @@ class Knowing(Builder):
             return lambda number: typed(number if same else self.number(kind, number))
         return self._equal if target == "eq.Tensor" else None
 
-    def _equal(self, a: Any, b: Any) -> bool:
-        """Exporters compare each size with -1 before they expand."""
-        if a != b and any(isinstance(n, Ref) for n in (a, b)) and -1 not in (a, b):
-            raise ValueError("it compares sizes that depend on the input's shape")
-        return a == b
+    def _equal(self, a: Any, b: Any) -> Any:
+        # Exporters compare each size with -1 before they expand.
+        return a == b if a == b or -1 in (a, b) else self.number("eq", a, b)

@@ -69,7 +69,7 @@ def _product(b: Knowing, x: str, axes: range) -> Any:
 @translates("If")
 def branch(b: Knowing, condition: str, /, *, then_branch: Body, else_branch: Body) -> Body:
     """Exporters ask whether an axis has size 1 before they squeeze it."""
-    return then_branch if b.numbers(condition)[0] else else_branch
+    return then_branch if b.example(b.numbers(condition)[0]) else else_branch
 
 
 @translates("Identity")

@@ -5,11 +5,11 @@ from collections.abc import MutableMapping
 from dataclasses import replace
 from itertools import product
 
-from gpuq.graph.ir import Graph, Node
+from gpuq.graph.ir import Graph, Ref
 from gpuq.graph.operators import OPERATORS
 from gpuq.graph.qdq import fold_qdq
 from gpuq.graph.simplify import remove_dead
-from gpuq.importers.onnx import layers, pointwise, quantized, shapes  # noqa: F401  (they fill the table)
+from gpuq.importers.onnx import layers, pointwise, quantized, runtime, shapes  # noqa: F401  (for the table)
 from gpuq.importers.onnx.builder import Batch
 from gpuq.importers.onnx.file import Body, Call, File
 from gpuq.importers.onnx.known import Knowing
@@ -20,8 +20,6 @@ _EXAMPLE_SIZES = (224, 256, 64)
 _DYNAMIC_HINT = (
     " It was quantized dynamically: use quantize_static, or gpuq.quantize_model on the float file."
 )
-_FLOAT_IN_RUNTIME = "ONNX Runtime computes this in float, and may differ by one step"
-_OVERHANG = "ONNX Runtime's quantized pool counts the overhang of ceil_mode, which its float pool does not"
 
 
 def translate(file: File) -> Graph:
@@ -33,12 +31,13 @@ def translate(file: File) -> Graph:
     errors = {}
     for size, batch in product(sizes, batches):
         try:
-            graph = _build(file, size, batch)
+            b = _build(file, size, batch)
         except ValueError as error:
             errors[size, batch] = error
             continue
-        graph = fold_qdq(_with_quantized_inputs(remove_dead(graph)))
-        return graph.with_nodes(map(_noted, graph.nodes))
+        graph = _with_quantized_inputs(remove_dead(b.graph))
+        weighted = {name for name, op in b.source_ops.items() if op in runtime.QUANTIZED_ON_LOAD}
+        return runtime.note_differences(fold_qdq(runtime.quantize_float_weights(graph, weighted)))
     raise errors[sizes[0], Batch.FIXED]
 
 
@@ -50,7 +49,7 @@ def _refuse_unsupported(file: File) -> None:
         raise ValueError(f"it uses what gpuq does not support: {', '.join(found)}.{hint}")
 
 
-def _build(file: File, size: int, batch: Batch) -> Graph:
+def _build(file: File, size: int, batch: Batch) -> Knowing:
     b, values = Knowing(file.opset, batch), {}
     for port in file.inputs:
         shape = [n or (size if axis else 1) for axis, n in enumerate(port.shape)]
@@ -68,7 +67,7 @@ def _build(file: File, size: int, batch: Batch) -> Graph:
         values[port.name] = b.input(port.name, shape, port.dtype, free)
     outputs = _body(b, file.body, values)
     b.graph.outputs = outputs[0] if len(outputs) == 1 else tuple(outputs)
-    return b.graph
+    return b
 
 
 def _body(b: Knowing, body: Body, outer: MutableMapping[str, str]) -> list[str]:
@@ -82,15 +81,26 @@ def _body(b: Knowing, body: Body, outer: MutableMapping[str, str]) -> list[str]:
 
 
 def _call(b: Knowing, call: Call, values: MutableMapping[str, str]) -> list[str]:
-    b.layer = call.name
+    b.layer, b.source_op = call.name, call.op
     inputs = [_value(name, values) if name else None for name in call.inputs]
     attributes = call.attributes
     if call.op == "Split":
         attributes = {**attributes, "num_outputs": len(call.outputs)}
     result = TRANSLATIONS[call.op](b, *inputs, **attributes)
     if isinstance(result, Body):
-        return _body(b, result, values)
+        return _branch(b, call, result, values)
     return result if isinstance(result, list) else [result]
+
+
+def _branch(b: Knowing, call: Call, taken: Body, values: MutableMapping[str, str]) -> list[str]:
+    """The branch of an If that the example takes. An input that would take the other is refused."""
+    condition = b.numbers(values[call.inputs[0]])[0]
+    outputs = _body(b, taken, values)
+    if not isinstance(condition, Ref):
+        return outputs
+    holds = b.number("eq", condition, b.example(condition))
+    message = f"an input of this shape takes the other branch of {call.name!r}, which was not imported"
+    return [b.add("require", name, holds=holds, message=message) for name in outputs]
 
 
 def _value(name: str, values: MutableMapping[str, str]) -> str:
@@ -116,13 +126,3 @@ def _with_quantized_inputs(graph: Graph) -> Graph:
             graph.inputs[index] = replace(declared, qparams=qparams)
             renames |= {node.name: node.reads[0] for node in wraps if node}
     return remove_dead(graph.with_nodes(graph.nodes, renames))
-
-
-def _noted(node: Node) -> Node:
-    """Name the integer layers whose bits are not the runtime's."""
-    options = node.options
-    if "qparams" in options and node.op in ("mean", "sub", "conv_transpose"):
-        return replace(node, notes=(*node.notes, _FLOAT_IN_RUNTIME))
-    if "qparams" in options and options.get("ceil_mode") and options.get("count_include_pad"):
-        return replace(node, notes=(*node.notes, _OVERHANG))
-    return node
