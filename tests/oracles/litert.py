@@ -36,6 +36,7 @@ class File:
         self.model = schema.ModelT()
         self.model.version, self.model.subgraphs = 3, [self.graph]
         self.model.buffers, self.model.operatorCodes = [schema.BufferT()], []
+        self.kinds = []
 
     def tensor(self, kind, shape=()):
         tensor = schema.TensorT()
@@ -48,6 +49,7 @@ class File:
             q.zeroPoint = np.broadcast_to(kind.zero_point, kind.channels).tolist()
             q.quantizedDimension = kind.axis or 0
         self.graph.tensors.append(tensor)
+        self.kinds.append(kind)
         return Tensor(len(self.graph.tensors) - 1)
 
     def input(self, shape, kind):

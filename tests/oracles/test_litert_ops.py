@@ -1,61 +1,17 @@
 """The reference under numerics "tflite" and "xnnpack" equals LiteRT, bit for bit."""
 
-import random
-
 import pytest
 import torch
 
 import gpuq
 from gpuq import QParams, QTensor
-from gpuq.quant import RANGES
 from tests.oracles import litert
-from tests.support import assert_same, random_q
+from tests.support import assert_same
+from tests.tflite_models.cases import Draw, every_value, window_options
 
 pytestmark = pytest.mark.usefixtures("reference")
 
 ROUNDS = 12
-
-
-class Draw(random.Random):
-    """Seeded operands. Powers of two expose tie rules, and decimals the order of operations."""
-
-    def __init__(self, seed, dtype):
-        super().__init__(seed)
-        self.dtype, self.style = dtype, seed % 3
-
-    def scale(self, near):
-        value = near * 2 ** self.uniform(-1.5, 1.5)
-        return (2.0 ** torch.tensor(value).log2().round().item(), float(f"{value:.0e}"), value)[self.style]
-
-    def qparams(self, near=0.05):
-        low, high = RANGES[self.dtype]
-        return QParams(self.scale(near), self.randint(low + 40, high - 40), self.dtype)
-
-    def tensor(self, shape, qparams=None):
-        return random_q(shape, qparams or self.qparams(), self.getrandbits(31), "cpu")
-
-    def activation(self):
-        return self.choice([None, None, "relu", "relu6"])
-
-    def layer(self, x, shape, axis, depth):
-        """A weight whose output channels lie on `axis`, its bias, and the result's parameters."""
-        channels = shape[axis]
-        if self.dtype == torch.uint8:
-            qparams = QParams(self.scale(0.01), self.randint(120, 135), torch.uint8)
-        elif self.random() < 0.5:
-            qparams = QParams(self.scale(0.01))
-        else:
-            qparams = QParams([self.scale(0.01) for _ in range(channels)], axis=axis)
-        # Small weights give large multipliers, and so many ties.
-        spread = self.choice([3, 120])
-        data = self.tensor(shape, QParams(1.0)).data.int() % (2 * spread + 1) - spread + qparams.zero_point
-        scales = (torch.tensor(qparams.scale) * x.qparams.scale).flatten().tolist()
-        bias = self.tensor((channels,), QParams(1.0)).data.int() * spread
-        return (
-            QTensor(data.to(self.dtype), qparams),
-            QTensor(bias, QParams(scales, 0, torch.int32, 0)),
-            self.qparams(x.qparams.scale * 0.01 * spread * depth**0.5),
-        )
 
 
 @pytest.fixture(params=[torch.int8, torch.uint8], ids=["int8", "uint8"])
@@ -81,15 +37,6 @@ def assert_same_image(result, expected):
     assert_same(result.data.permute(0, 2, 3, 1), expected)
 
 
-def window_options(stride, padding, activation):
-    return {
-        "strideH": stride,
-        "strideW": stride,
-        "padding": litert.SAME if padding == "same" else litert.VALID,
-        "fusedActivationFunction": litert.ACTIVATIONS[activation],
-    }
-
-
 @pytest.mark.parametrize("depthwise", [False, True])
 def test_conv(draws, numerics, depthwise):
     for draw in draws:
@@ -99,12 +46,12 @@ def test_conv(draws, numerics, depthwise):
         options = window_options(stride, padding, activation)
         options |= {"dilationHFactor": dilation, "dilationWFactor": dilation, "numerics": numerics}
         if depthwise:
-            w, bias, y = draw.layer(x, (1, size, size, count), 3, size**2)
+            w, bias, y = draw.layer(x.qparams, (1, size, size, count), 3, size**2)
             options["depthMultiplier"] = count // 4
             expected = litert.run_op("DEPTHWISE_CONV_2D", [x], [w, bias], y, "DepthwiseConv2D", **options)
             w, groups = permuted(w, 3, 0, 1, 2, axis=0), 4
         else:
-            w, bias, y = draw.layer(x, (count, size, size, 4), 0, 4 * size**2)
+            w, bias, y = draw.layer(x.qparams, (count, size, size, 4), 0, 4 * size**2)
             expected = litert.run_op("CONV_2D", [x], [w, bias], y, "Conv2D", **options)
             w, groups = permuted(w, 0, 3, 1, 2, axis=0), 1
         finish = {"qparams": y, "activation": activation, "numerics": numerics}
@@ -115,7 +62,7 @@ def test_conv(draws, numerics, depthwise):
 def test_conv_transpose(draws, numerics):
     for draw in draws:
         x, size, activation = draw.tensor((2, 11, 10, 4)), draw.randint(2, 4), draw.activation()
-        w, bias, y = draw.layer(x, (6, size, size, 4), 0, size**2)
+        w, bias, y = draw.layer(x.qparams, (6, size, size, 4), 0, size**2)
         file = litert.File()
         operands = [[2, 20 + size, 18 + size, 6], w, file.input(x.shape, x.qparams), bias]
         out = file.op(
@@ -130,16 +77,11 @@ def test_conv_transpose(draws, numerics):
 def test_linear(draws, numerics):
     for draw in draws:
         x, activation = draw.tensor((300, 8)), draw.activation()
-        w, bias, y = draw.layer(x, (32, 8), 0, 8)
+        w, bias, y = draw.layer(x.qparams, (32, 8), 0, 8)
         options = {"fusedActivationFunction": litert.ACTIVATIONS[activation], "numerics": numerics}
         expected = litert.run_op("FULLY_CONNECTED", [x], [w, bias], y, "FullyConnected", **options)
         result = gpuq.linear(x, w, bias.data, qparams=y, activation=activation, numerics=numerics)
         assert_same(result.data, expected)
-
-
-def every_value(qparams):
-    low, high = RANGES[qparams.dtype]
-    return QTensor(torch.arange(low, high + 1).to(qparams.dtype), qparams)
 
 
 @pytest.mark.parametrize("broadcast", [False, True])
@@ -154,6 +96,18 @@ def test_every_pair(draws, numerics, name, broadcast):
         expected = litert.run_op(name.upper(), [a, b], [], y, name.title(), **options)
         result = getattr(gpuq, name)(a, b, qparams=y, activation=activation, numerics=numerics)
         assert_same(result.data, expected)
+
+
+@pytest.mark.parametrize("name", ["add", "mul"])
+@pytest.mark.parametrize(
+    "scales", [(0.35, 0.38, 0.04), (0.27, 0.21, 0.12), (0.13, 0.01, 0.1), (0.03, 0.07, 0.39)]
+)
+def test_scales_whose_ratio_is_nearly_a_tie(numerics, name, scales):
+    """Each of these tells the order and the precision in which a multiplier is computed."""
+    a, b, y = every_value(QParams(scales[0])), every_value(QParams(scales[1])), QParams(scales[2])
+    a = QTensor(a.data[:, None], a.qparams)
+    expected = litert.run_op(name.upper(), [a, b], [], y, numerics=numerics)
+    assert_same(getattr(gpuq, name)(a, b, qparams=y, numerics=numerics).data, expected)
 
 
 def test_pooling(draws):
@@ -247,3 +201,10 @@ def test_relu6_bound_at_a_tie(numerics, scale, zero_point):
     relu6 = litert.ACTIVATIONS["relu6"]
     expected = litert.run_op("ADD", [x, x], [], y, "Add", fusedActivationFunction=relu6, numerics=numerics)
     assert_same(gpuq.add(x, x, qparams=y, activation="relu6", numerics=numerics).data, expected)
+
+
+@pytest.mark.parametrize("ratio", [2**-8, 2**-7.5, 2**6.5, 2**7])
+def test_requantize_at_the_ends_of_xnnpacks_range(ratio):
+    x, y = every_value(QParams(0.03 * ratio, 3)), QParams(0.03, -5)
+    expected = litert.run_op("QUANTIZE", [x], [], y, numerics="xnnpack")
+    assert_same(gpuq.requantize(x, y, numerics="xnnpack").data, expected)

@@ -1,0 +1,285 @@
+"""The operators that only move values. Most become views."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+
+from gpuq.importers.tflite.builder import Builder, Value
+from gpuq.importers.tflite.file import schema
+from gpuq.importers.tflite.pointwise import fused_activation
+from gpuq.importers.tflite.sizes import strided_index
+
+
+def reshape(b: Builder) -> Value:
+    if b.has(1) and b.numbers(b.index(1)).ndim == 1:
+        return b.reshape(b.input(), b.numbers(b.index(1)).tolist())
+    shape = b.op.option("NewShapeAsNumpy").tolist() if b.op.option("NewShapeLength") else []
+    return b.reshape(b.input(), [] if shape == [0] else shape)
+
+
+def squeeze(b: Builder) -> Value:
+    x = b.input()
+    named = b.op.option("SqueezeDimsAsNumpy").tolist() if b.op.option("SqueezeDimsLength") else []
+    axes = [range(x.rank)[axis] for axis in named] or [axis for axis, n in enumerate(x.shape) if n == 1]
+    return b.reshape(x, [n for axis, n in enumerate(b.shape(x)) if axis not in axes])
+
+
+def expand_dims(b: Builder) -> Value:
+    return _with_axis(b, b.input(), b.integers(1)[0])
+
+
+def _with_axis(b: Builder, x: Value, axis: int) -> Value:
+    shape = b.shape(x)
+    shape.insert(range(x.rank + 1)[axis], 1)
+    return b.reshape(x, shape)
+
+
+def transpose(b: Builder) -> Value:
+    x, order = b.input(), b.integers(1)
+    if sorted(axis % max(x.rank, 1) for axis in order) != list(range(x.rank)):
+        raise ValueError(f"{order} is no order of the axes of shape {x.shape}")
+    order = [axis % x.rank for axis in order]
+    if order and order[0] and x.batched:
+        b.pin_batch()
+    return replace(b.permute(x, [x.dim(axis) for axis in order]), nchw=False)
+
+
+def _slice(b: Builder, x: Value, axis: int, part: slice) -> Value:
+    whole = part.indices(x.shape[axis]) == (0, x.shape[axis], 1)
+    if whole and (axis == 0 or part.stop is None or not b.any_size):
+        return x
+    return b.add(
+        "slice", x, dim=x.dim(b.axis(x, axis)), start=part.start, stop=part.stop, step=part.step or 1
+    )
+
+
+def _index(b: Builder, x: Value, index: Sequence[Any]) -> Value:
+    """`x[index]`, for integers, slices, None and an ellipsis."""
+    index = list(index) if ... in index else [*index, ...]
+    spare, at = x.rank - sum(item is not None and item is not ... for item in index), index.index(...)
+    if spare < 0 or index.count(...) > 1:
+        raise ValueError(f"its slice does not fit shape {x.shape}")
+    index[at : at + 1] = [slice(None)] * spare
+    for axis, item in enumerate(item for item in index if item is not None):
+        if isinstance(item, int) and not -x.shape[axis] <= item < x.shape[axis]:
+            raise ValueError(f"index {item} is out of range for axis {axis} of shape {x.shape}")
+        x = _slice(b, x, axis, item if isinstance(item, slice) else slice(item, item + 1 or None))
+    if all(isinstance(item, slice) for item in index):
+        return x
+    sizes = iter(b.shape(x))
+    shape = [1 if item is None else next(sizes) for item in index]
+    return b.reshape(x, [n for n, item in zip(shape, index) if not isinstance(item, int)])
+
+
+def strided_slice(b: Builder) -> Value:
+    return _index(b, b.input(), strided_index(b.op, *map(b.integers, (1, 2, 3))))
+
+
+def slice_(b: Builder) -> Value:
+    bounds = zip(b.integers(1), b.integers(2), strict=True)
+    return _index(b, b.input(), [slice(start, None if n == -1 else start + n) for start, n in bounds])
+
+
+def split(b: Builder) -> list[Value]:
+    even, count = b.op.kind == "SPLIT", len(b.op.outputs)
+    x = b.input(1 if even else 0)
+    axis = b.axis(x, b.integers(0 if even else 2)[0])
+    length = x.shape[axis]
+    parts = [length // count] * count if even else b.integers(1)
+    if parts.count(-1) == 1:
+        parts[parts.index(-1)] = length - sum(parts) - 1
+    if len(parts) != count or sum(parts) != length or min(parts) < 0:
+        raise ValueError(f"axis {axis} of shape {x.shape} does not split into {count} parts of {parts[:8]}")
+    edges = list(accumulate(parts, initial=0))
+    if b.any_size and x.batched and axis not in (0, x.rank - 1):
+        raise ValueError("it splits an axis whose size is open: convert the model at a fixed size")
+    return [_slice(b, x, axis, slice(*part)) for part in pairwise(edges)]
+
+
+def unpack(b: Builder) -> list[Value]:
+    x = b.input()
+    axis = range(x.rank)[b.op.option("Axis")]
+    if x.shape[axis] != len(b.op.outputs):
+        raise ValueError(f"axis {axis} of shape {x.shape} does not give {len(b.op.outputs)} results")
+    return [_index(b, x, [*[slice(None)] * axis, i]) for i in range(x.shape[axis])]
+
+
+def reverse(b: Builder) -> Value:
+    x = b.input()
+    for axis in b.integers(1):
+        x = _slice(b, x, range(x.rank)[axis], slice(None, None, -1))
+    return x
+
+
+def gather(b: Builder) -> Value:
+    x, positions = b.layout(b.input(), nchw=False), b.integers(1)
+    axis, shape = b.axis(x, b.op.option("Axis")), b.shape(x)
+    if b.op.option("BatchDims") or not all(0 <= i < x.shape[axis] for i in positions):
+        raise ValueError(f"it needs batch_dims 0, and indices within axis {axis} of shape {x.shape}")
+    y = b.add("gather", x, b.constant(torch.tensor(positions, dtype=torch.int64)), dim=axis)
+    return b.reshape(y, [*shape[:axis], *b.numbers(b.index(1)).shape, *shape[axis + 1 :]])
+
+
+def concatenation(b: Builder) -> Value:
+    if fused_activation(b):
+        raise ValueError("it has a fused activation, which LiteRT refuses too")
+    return _join(b, [b.input(i) for i in range(len(b.op.inputs))], b.op.option("Axis"))
+
+
+def pack(b: Builder) -> Value:
+    axis = b.op.option("Axis")
+    return _join(b, [_with_axis(b, b.input(i), axis) for i in range(len(b.op.inputs))], axis)
+
+
+def _join(b: Builder, parts: list[Value], axis: int) -> Value:
+    first = max(parts, key=lambda x: x.batched)
+    if len(parts) == 1 and first.qparams == b.result.qparams:
+        return first
+    axis, nchw = b.axis(first, axis), any(x.nchw for x in parts)
+    parts = [
+        b.layout(x if x.batched == first.batched or not axis else _per_sample(b, x, first), nchw)
+        for x in parts
+    ]
+    return b.add("cat", *parts, dim=parts[0].dim(axis), **b.rounding(first))
+
+
+def _per_sample(b: Builder, constant: Value, x: Value) -> Value:
+    """A constant, repeated for each sample of `x`."""
+    if constant.shape[0] != 1:
+        b.pin_batch()
+        return constant
+    return b.add("expand", constant, shape=[b.size(x, 0), *[-1] * (constant.rank - 1)])
+
+
+def _repeat(b: Builder, x: Value, counts: Sequence[int]) -> Value:
+    if len(counts) != x.rank or min(counts, default=1) < 1:
+        raise ValueError(f"shape {x.shape} cannot be repeated {counts} times")
+    for axis, count in enumerate(counts):
+        if count > 1:
+            dim = x.dim(b.axis(x, axis))
+            copies = [count if i == dim else -1 for i in range(x.rank + 1)]
+            x = b.add(
+                "flatten",
+                b.add("expand", b.add("unsqueeze", x, dim=dim), shape=copies),
+                start=dim,
+                end=dim + 1,
+            )
+    return x
+
+
+def tile(b: Builder) -> Value:
+    return _repeat(b, b.layout(b.input(), nchw=False), b.integers(1))
+
+
+def broadcast_to(b: Builder) -> Value:
+    x, shape = b.input(), b.integers(1)
+    x = b.reshape(x, [1] * (len(shape) - x.rank) + b.shape(x))
+    if torch.broadcast_shapes(x.shape, shape) != tuple(shape):
+        raise ValueError(f"shape {x.shape} does not broadcast to {shape}")
+    return _repeat(b, x, [new // old for new, old in zip(shape, x.shape)])
+
+
+def pad(b: Builder) -> Value:
+    x, sides = b.input(), b.integers(1)
+    if b.op.kind == "MIRROR_PAD":
+        return _pad(
+            b,
+            x,
+            sides,
+            mode="reflect" if b.op.option("Mode") == schema.MirrorPadMode.REFLECT else "symmetric",
+        )
+    if not b.has(2):
+        return _pad(b, x, sides)
+    if (fill := b.file.tensors[b.index(2)].data) is None:
+        raise ValueError("its fill value must be a constant")
+    value = (fill.item() - x.qparams.zero_point) * x.qparams.scale if x.qparams else fill.item()
+    return _pad(b, x, sides, value=float(value))
+
+
+def _pad(b: Builder, x: Value, sides: list[int], **options: Any) -> Value:
+    """`sides` holds (before, after) for each of the file's axes."""
+    if len(sides) != 2 * x.rank or min(sides, default=0) < 0:
+        raise ValueError(f"padding {sides} does not fit shape {x.shape}")
+    x = b.layout(x, nchw=x.rank == 4)
+    pairs = {
+        x.dim(b.axis(x, i)): sides[2 * i : 2 * i + 2] for i in range(x.rank) if any(sides[2 * i : 2 * i + 2])
+    }
+    if not pairs:
+        return x
+    first = min(*pairs, 2)  # PyTorch mirrors both axes of an image, or neither
+    return b.add(
+        "pad", x, pad=[n for dim in reversed(range(first, x.rank)) for n in pairs.get(dim, (0, 0))], **options
+    )
+
+
+def _rearranged(b: Builder, x: Value, split: list[Any], order: list[int], shape: list[Any]) -> Value:
+    return b.reshape(b.permute(b.reshape(x, split), order), shape)
+
+
+def depth_to_space(b: Builder) -> Value:
+    x, k = b.input(), b.op.option("BlockSize")
+    n, h, w, _ = b.shape(x)
+    return _rearranged(b, x, [n, h, w, k, k, -1], [0, 1, 3, 2, 4, 5], [n, h * k, w * k, -1])
+
+
+def space_to_depth(b: Builder) -> Value:
+    x, k = b.input(), b.op.option("BlockSize")
+    n, h, w, c = b.shape(x)
+    return _rearranged(b, x, [n, h // k, k, w // k, k, c], [0, 1, 3, 2, 4, 5], [n, h // k, w // k, -1])
+
+
+def _blocks(b: Builder) -> tuple[Value, int, int, list[int]]:
+    """The input as an image, the block's height and width, and the padding or crop of all four axes."""
+    x, block, sides = b.input(), b.integers(1), b.integers(2)
+    if x.rank not in (3, 4) or len(block) != x.rank - 2 or len(sides) != 2 * len(block):
+        raise ValueError(f"block {block} and sides {sides} do not fit shape {x.shape}")
+    if b.batch > 1:  # the file interleaves its samples along axis 0
+        b.pin_batch()
+    if x.rank == 3:
+        x, block, sides = _with_axis(b, x, 2), [*block, 1], [*sides, 0, 0]
+    return x, block[0], block[1], [0, 0, *sides, 0, 0]
+
+
+def space_to_batch(b: Builder) -> Value:
+    x, rows, columns, sides = _blocks(b)
+    x = _pad(b, x, sides)
+    n, h, w, c = b.shape(x)
+    h, w = h // rows, w // columns
+    shape = [-1, h, w, c] if b.input().rank == 4 else [-1, h, c]
+    return _rearranged(b, x, [1, n, h, rows, w, columns, c], [0, 3, 5, 1, 2, 4, 6], shape)
+
+
+def batch_to_space(b: Builder) -> Value:
+    x, rows, columns, sides = _blocks(b)
+    _, h, w, c = b.shape(x)
+    x = _rearranged(
+        b, x, [1, rows, columns, -1, h, w, c], [0, 3, 4, 1, 5, 2, 6], [-1, h * rows, w * columns, c]
+    )
+    crop = [slice(None), slice(sides[2], -sides[3] or None), slice(sides[4], -sides[5] or None)]
+    return _index(b, x, crop if b.input().rank == 4 else [*crop[:2], 0])
+
+
+TRANSLATORS = {
+    "RESHAPE": reshape,
+    "SQUEEZE": squeeze,
+    "EXPAND_DIMS": expand_dims,
+    "TRANSPOSE": transpose,
+    "STRIDED_SLICE": strided_slice,
+    "SLICE": slice_,
+    **dict.fromkeys(("SPLIT", "SPLIT_V"), split),
+    "UNPACK": unpack,
+    "REVERSE_V2": reverse,
+    "GATHER": gather,
+    "CONCATENATION": concatenation,
+    "PACK": pack,
+    "TILE": tile,
+    "BROADCAST_TO": broadcast_to,
+    **dict.fromkeys(("PAD", "PADV2", "MIRROR_PAD"), pad),
+    "DEPTH_TO_SPACE": depth_to_space,
+    "SPACE_TO_DEPTH": space_to_depth,
+    "SPACE_TO_BATCH_ND": space_to_batch,
+    "BATCH_TO_SPACE_ND": batch_to_space,
+}

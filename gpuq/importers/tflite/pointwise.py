@@ -1,0 +1,172 @@
+"""Activations, conversions, and arithmetic on broadcast pairs."""
+
+from functools import partial
+from math import inf
+from typing import Any
+
+import torch
+
+from gpuq.graph import aten
+from gpuq.importers.tflite import tables
+from gpuq.importers.tflite.builder import Builder, Value
+from gpuq.importers.tflite.file import schema
+from gpuq.quant import QParams, QTensor
+
+CLIPS = {"RELU": (0.0, inf), "RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0), "RELU_0_TO_1": (0.0, 1.0)}
+_FUSED = {getattr(schema.ActivationFunctionType, name): name for name in ("RELU", "RELU6", "RELU_N1_TO_1")}
+# The activations that gpuq's ops fuse, by their names there.
+_NAMES = {"RELU": "relu", "RELU6": "relu6", "LOGISTIC": "sigmoid", "HARD_SWISH": "hardswish"}
+_CURVES = ("TANH", "ELU", "GELU", "EXP", "LOG", "SQRT", "RSQRT", "NEG", "ABS", "SQUARE")
+_INEXACT = "computes in float, and may differ from LiteRT by one step"
+
+
+def fused_activation(b: Builder) -> str | None:
+    code = b.op.option("FusedActivationFunction")
+    if code and code not in _FUSED:
+        raise ValueError(f"its fused activation, number {code}, is not a ReLU")
+    return _FUSED.get(code)
+
+
+def with_activation(b: Builder, op: str, x: Value, *others: Value | None, **options: Any) -> Value:
+    """An op that rounds to the operator's result, along with the operator's fused activation."""
+    activation, options = fused_activation(b), options | b.rounding(x)
+    if activation in _NAMES:
+        return b.add(op, x, *others, activation=_NAMES[activation], **options)
+    if activation and x.qparams:
+        return b.add(op, x, *others, clamp=tables.bounds(*CLIPS[activation], options["qparams"]), **options)
+    return clipped(b, b.add(op, x, *others, **options), activation)
+
+
+def clipped(b: Builder, x: Value, activation: str | None) -> Value:
+    """A fused activation as a layer of its own. It bounds the stored integers, and rescales none."""
+    if activation is None:
+        return x
+    if x.qparams:
+        y = b.rounding(x)["qparams"]
+        return _lookup(b, b.add("reinterpret", x, qparams=y), tables.clip(y, y, *CLIPS[activation]))
+    if activation in _NAMES:
+        return b.add("affine", x, activation=_NAMES[activation])
+    return b.stored("clamp.default", x, args=CLIPS[activation])
+
+
+def in_float(b: Builder, target: str, *inputs: Value, args: tuple[Any, ...] = ()) -> Value:
+    """An aten function of the real values, for operators whose fixed point gpuq does not reproduce."""
+    notes = [_INEXACT] if b.result.qparams else []
+    return b.add("aten", *(real(b, x) for x in inputs), target=target, args=args, notes=notes)
+
+
+def real(b: Builder, x: Value) -> Value:
+    return b.add("dequantize", x) if x.qparams else x
+
+
+def as_result(b: Builder, x: Value) -> Value:
+    """Floats, stored as the operator's result."""
+    return b.add("quantize", x, qparams=b.result.qparams, numerics="tflite") if b.result.qparams else x
+
+
+def activation(b: Builder) -> Value:
+    x, kind = b.input(), b.op.kind
+    if rounding := b.rounding(x):
+        table = _table(b, x.meta.qparams, rounding["qparams"])
+        return _lookup(b, x, table, notes=[_INEXACT] * (kind == "RSQRT"))
+    if kind in CLIPS:
+        return clipped(b, x, kind)
+    if kind in _NAMES or kind == "LEAKY_RELU":
+        return b.add("affine", x, activation=_NAMES.get(kind) or ("leaky_relu", b.op.option("Alpha")))
+    return b.stored(f"{kind.lower()}.default", x, **_curve_options(b))
+
+
+def _table(b: Builder, x: QParams, y: QParams) -> QTensor:
+    if x.axis is not None:
+        raise ValueError("its input has a scale per channel")
+    match b.op.kind:
+        case "LEAKY_RELU":
+            return tables.leaky_relu(x, y, b.op.option("Alpha"))
+        case "HARD_SWISH":
+            return tables.hard_swish(x, y)
+        case "ABS":
+            return tables.absolute(x, y)
+        case "SQRT":
+            return tables.square_root(x, y)
+        case "LOGISTIC":
+            return tables.curve(x, y, tables.logistic)
+        case kind if kind in CLIPS:
+            return tables.clip(x, y, *CLIPS[kind])
+    return tables.curve(x, y, partial(aten.resolve(f"{b.op.kind.lower()}.default"), **_curve_options(b)))
+
+
+def _curve_options(b: Builder) -> dict[str, Any]:
+    return {"approximate": "tanh"} if b.op.kind == "GELU" and b.op.option("Approximate") else {}
+
+
+def _lookup(b: Builder, x: Value, table: QTensor, **options: Any) -> Value:
+    return b.add("lookup", x, b.constant(table), **options)
+
+
+def _operands(b: Builder) -> list[Value]:
+    """Both inputs, of one rank and in one layout."""
+    pair = b.input(0), b.input(1)
+    shape = torch.broadcast_shapes(*(x.shape for x in pair))
+    nchw, operands = len(shape) == 4 and any(x.nchw for x in pair), []
+    for x in pair:
+        if x.rank < len(shape):
+            x = b.reshape(x, [1] * (len(shape) - x.rank) + b.shape(x))
+        if shape and x.shape[0] != (shape[0] if x.batched else 1) and any(x.batched for x in pair):
+            b.pin_batch()
+        operands.append(b.layout(x, nchw))
+    return operands
+
+
+def arithmetic(b: Builder) -> Value:
+    return with_activation(b, b.op.kind.lower(), *_operands(b))
+
+
+def extreme(b: Builder) -> Value:
+    """TFLite compares the stored integers."""
+    return b.stored(f"{b.op.kind.lower()}.default", *_operands(b))
+
+
+def prelu(b: Builder) -> Value:
+    x, slope = _operands(b)
+    if not (rounding := b.rounding(x)):
+        negative = b.add("mul", b.stored("clamp_max.default", x, args=(0.0,)), slope)
+        return b.add("add", b.add("affine", x, activation="relu"), negative)
+    # One of the two terms is always zero, so their sum rounds nothing.
+    given = x.meta.qparams
+    negative = b.add("mul", _lookup(b, x, tables.clip(given, given, high=0.0)), slope, **rounding)
+    return b.add("add", _lookup(b, x, tables.clip(given, rounding["qparams"], low=0.0)), negative, **rounding)
+
+
+def divide(b: Builder) -> Value:
+    return clipped(b, as_result(b, in_float(b, "div.Tensor", *_operands(b))), fused_activation(b))
+
+
+def squared_difference(b: Builder) -> Value:
+    return as_result(b, in_float(b, "square.default", b.add("sub", *(real(b, x) for x in _operands(b)))))
+
+
+def quantize(b: Builder) -> Value:
+    x = b.input()
+    return b.add("requantize", x, **b.rounding(x)) if x.qparams else as_result(b, x)
+
+
+def dequantize(b: Builder) -> Value:
+    x = b.input()
+    return cast(b) if x.meta.dtype == torch.float16 else b.add("dequantize", x)
+
+
+def cast(b: Builder) -> Value:
+    return b.stored("_to_copy.default", b.input(), dtype=b.result.dtype)
+
+
+TRANSLATORS = {
+    **dict.fromkeys((*CLIPS, *_NAMES, *_CURVES, "LEAKY_RELU"), activation),
+    **dict.fromkeys(("ADD", "SUB", "MUL"), arithmetic),
+    **dict.fromkeys(("MAXIMUM", "MINIMUM"), extreme),
+    "PRELU": prelu,
+    "DIV": divide,
+    "SQUARED_DIFFERENCE": squared_difference,
+    "QUANTIZE": quantize,
+    "DEQUANTIZE": dequantize,
+    "CAST": cast,
+}
