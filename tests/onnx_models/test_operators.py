@@ -98,11 +98,14 @@ WINDOWS = [
 # Each takes an input of shape (batch, 4, 10, 6), and keeps its samples apart.
 CASES = {
     **{name: op(name) for name in UNARY.split()},
-    **{name: op(name, real(4, 1, 1)) for name in "Add Sub Mul Div Max Min Sum Equal Greater Less".split()},
+    **{
+        name: op(name, real(4, 1, 1))
+        for name in ["Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Equal", "Greater", "Less"]
+    },
     **{name: lambda m, x, name=name: m(name, m("Exp", x)) for name in ("Log", "Sqrt", "Reciprocal")},
     **{
         f"Reduce{kind}": op(f"Reduce{kind}", [1, -1], keepdims=0)
-        for kind in "Mean Sum Max Min Prod L2".split()
+        for kind in ["Mean", "Sum", "Max", "Min", "Prod", "L2"]
     },
     **{f"Conv {w}": op("Conv", real(6, 2, 3, 2), real(6), group=2, **w) for w in WINDOWS},
     **{f"ConvTranspose {w}": op("ConvTranspose", real(4, 3, 3, 2), real(6), group=2, **w) for w in WINDOWS},
@@ -377,6 +380,18 @@ def test_branch_that_the_example_did_not_take_is_refused(check):
     m.feeds["x0"] = real(2, 3, 5, 6)
     with pytest.raises(ValueError, match="takes the other branch"):
         check(m, output, exact=False)(torch.zeros(2, 4, 5, 6))
+
+
+def test_bias_at_the_edge_of_int32(check):
+    """As the runtime's quantizer writes nearly dead channels. Half of them cross a step for these inputs."""
+    m, steps = Model(), np.concatenate([np.arange(-40, 40) + 0.5, np.arange(-40, 40) + 0.3])
+    bias = (np.sign(steps) * (2**31 / 1.0001)).astype(np.int32)
+    scales, x = steps / bias * 0.1 / 0.03, stored(np.int8, 4, 32, 8, 8) // 8
+    weight = stored(np.int8, 160, 32, 1, 1), scales, np.zeros(160, np.int8)
+    output = m("QLinearConv", m.input(x), 0.03, np.int8(0), *weight, 0.1, np.int8(0), bias)
+    model = check(m, output)
+    assert not any(layer.notes for layer in model.layers())
+    assert all(len(np.unique(channel)) == 2 for channel in m.run(output)[0].swapaxes(0, 1)[:80])
 
 
 def test_per_channel_activations(check):

@@ -13,6 +13,7 @@ from gpuq.importers.onnx import layers, pointwise, quantized, runtime, shapes  #
 from gpuq.importers.onnx.builder import Batch
 from gpuq.importers.onnx.file import Body, Call, File
 from gpuq.importers.onnx.known import Knowing
+from gpuq.importers.onnx.overflow import shrink_biases
 from gpuq.importers.onnx.registry import TRANSLATIONS, unsupported
 
 # For axes that the file leaves free, the first size that the model accepts is the example.
@@ -37,7 +38,8 @@ def translate(file: File) -> Graph:
             continue
         graph = _with_quantized_inputs(remove_dead(b.graph))
         weighted = {name for name, op in b.source_ops.items() if op in runtime.QUANTIZED_ON_LOAD}
-        return runtime.note_differences(fold_qdq(runtime.quantize_float_weights(graph, weighted)))
+        graph = fold_qdq(runtime.quantize_float_weights(graph, weighted))
+        return runtime.note_differences(shrink_biases(graph))
     raise errors[sizes[0], Batch.FIXED]
 
 
