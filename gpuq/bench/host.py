@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -10,8 +11,12 @@ import torch
 
 import gpuq
 from gpuq import launch
+from gpuq.bench.cases import Case, Setting, assert_equal
+from gpuq.bench.results import Row
 from gpuq.catalog import random_tensor
 from gpuq.runners import cuda, interpreter
+
+_NAMES = ("conv2d", "add", "max_pool2d")
 
 
 def eager_calls(device: torch.device | str) -> dict[str, Callable[[], Any]]:
@@ -83,3 +88,23 @@ def stubbed_seconds(name: str) -> float:
     if not kernel.launches:
         raise RuntimeError(f"{name} never reached a launch")
     return seconds
+
+
+def cases(setting: Setting) -> list[Case]:
+    """With the launch stubbed, and on a GPU also with the real one."""
+    kinds = {" stubbed": _time_stubbed} | (
+        {"": partial(_time_real, device=setting.device)} if setting.on_gpu else {}
+    )
+    return [Case(f"host/{name}{kind}", partial(run, name)) for kind, run in kinds.items() for name in _NAMES]
+
+
+def _time_stubbed(name: str) -> Row:
+    return Row(stubbed_seconds(name))
+
+
+def _time_real(name: str, device: torch.device) -> Row:
+    function = eager_calls(device)[name]
+    with gpuq.use_reference():
+        expected = function()
+    assert_equal(function(), expected)
+    return Row(seconds_per_call(function))

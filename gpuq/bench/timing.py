@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from statistics import median
 from typing import Any
 
@@ -76,7 +77,7 @@ def _replay_seconds(graph: torch.cuda.CUDAGraph, count: int) -> float:
         graph.replay()
         mark.record()
     marks[-1].synchronize()
-    return max(median(start.elapsed_time(end) for start, end in zip(marks, marks[1:])) / 1e3, 1e-9)
+    return max(median(start.elapsed_time(end) for start, end in pairwise(marks)) / 1e3, 1e-9)
 
 
 def _eager_seconds(call: Callable[[], Any], device: torch.device, budget: float) -> float:

@@ -1,0 +1,121 @@
+"""What every benchmark case shares: where it runs, the check of its output, and its peers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+import gpuq
+from gpuq import gpus
+from gpuq.bench import results, timing
+from gpuq.bench.results import Results, Row
+from gpuq.kernels import INTERPRETED
+
+
+@dataclass(frozen=True)
+class Setting:
+    """With `tiny`, the same cases run on the smallest shapes, to test the benchmark itself."""
+
+    device: torch.device
+    tiny: bool
+
+    @classmethod
+    def here(cls, tiny: bool) -> "Setting":
+        """Under TRITON_INTERPRET, not even a GPU's tensors run on it."""
+        return cls(
+            torch.device("cuda", 0) if torch.cuda.is_available() and not INTERPRETED else torch.device("cpu"),
+            tiny,
+        )
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def gpu(self) -> gpus.Gpu:
+        """The card that kernels are planned for."""
+        return gpus.present(self.device.index) if self.on_gpu else gpus.typical("sm90")
+
+    @property
+    def budget(self) -> float:
+        """Seconds of calls for one timing."""
+        return 0.0 if self.tiny else 0.1
+
+    def batch(self, wanted: int) -> int:
+        return min(wanted, 2) if self.tiny else wanted
+
+    def no_results(self) -> Results:
+        on_cpu = "the CPU, in Triton's interpreter" if self.tiny else "the CPU, by the reference"
+        return Results(self.gpu.name if self.on_gpu else on_cpu, self.on_gpu, self.tiny, results.versions())
+
+
+@dataclass(frozen=True)
+class Case:
+    """`name` is "group/what". `run` goes to another process, which has `environment` added to its own."""
+
+    name: str
+    run: Callable[[], Row]
+    limit: float = 120.0  # seconds, after which it counts as hung
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+class WrongResult(Exception):
+    pass
+
+
+def sample(tree: Any) -> Any:
+    """The first and last item of each batch: enough to check, and few enough for the reference."""
+    return pytree.tree_map_only(torch.Tensor, lambda t: t[:: max(len(t) - 1, 1)] if t.dim() else t, tree)
+
+
+def assert_equal(actual: Any, expected: Any, steps: int = 0) -> None:
+    for got, wanted in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+        try:
+            torch.testing.assert_close(got.cpu(), wanted.cpu(), rtol=0, atol=steps, equal_nan=True)
+        except AssertionError as error:
+            raise WrongResult(str(error)) from None
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    got, wanted = (
+        torch.cat([t.flatten().float() for t in pytree.tree_leaves(x)]) for x in (actual, expected)
+    )
+    return float((got - wanted).norm() / wanted.norm().clamp(min=1e-30))
+
+
+def assert_near(actual: Any, expected: Any, tolerance: float) -> None:
+    if not (error := relative_error(actual, expected)) <= tolerance:
+        raise WrongResult(f"the relative error is {error:.3g}, and at most {tolerance:.3g} is allowed")
+
+
+def checked_seconds(
+    function: Callable[..., Any],
+    inputs: tuple[Any, ...],
+    setting: Setting,
+    part: Callable[[Any], Any] = sample,
+    replay: bool = True,
+) -> float:
+    """The time of gpuq's `function`, once `part` of its result has equalled the reference."""
+    with gpuq.use_reference():
+        expected = function(*part(inputs))
+    return timing.seconds(
+        function,
+        inputs,
+        budget=setting.budget,
+        replay=replay,
+        check=lambda y: assert_equal(part(y), expected),
+    )
+
+
+def add_peer(row: Row, name: str, measure: Callable[[], float]) -> None:
+    """A peer that fails, in whatever way, is reported and costs the row nothing else."""
+    try:
+        row.peers[name] = measure()
+    except Exception as error:
+        row.skipped[name] = describe(error)
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:600]

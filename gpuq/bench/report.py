@@ -1,0 +1,123 @@
+"""Results as tables, which are Markdown too, and as a plot."""
+
+from collections import Counter
+from itertools import cycle
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+
+from gpuq import terminal
+from gpuq.bench.goals import Goal
+from gpuq.bench.results import Change, Results
+from gpuq.extras import require
+from gpuq.terminal import printable
+
+_PEER_COLOURS = ("#2a78d6", "#e8833a", "#1baf7a", "#8a63d2", "#c9a400", "#d6558c", "#6b7280", "#0e9aa7")
+
+
+def heading(results: Results) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    warnings = " No GPU ran." * (not results.on_gpu) + " Tiny shapes: the times mean nothing." * results.tiny
+    return printable(f"Timed on {results.ran_on} ({versions}).{warnings}")
+
+
+def show(results: Results, unreached: list[str]) -> None:
+    rows = []
+    for name, row in results.rows.items():
+        ratios = ", ".join(f"{row.speedup(peer):.2f}× {peer}" for peer in row.peers)
+        floor = f"{100 * row.floor_seconds / row.seconds:.0f}%" if row.floor_seconds and row.seconds else ""
+        rows.append(
+            [
+                name,
+                "FAILED" if row.error else _duration(row.seconds) if row.seconds else "done",
+                floor,
+                ratios,
+            ]
+        )
+    notes = [f"FAILED {name}: {row.error}" for name, row in results.rows.items() if row.error]
+    skips = Counter((peer, why) for row in results.rows.values() for peer, why in row.skipped.items())
+    notes += [f"Skipped {peer} in {count} of the rows: {why}" for (peer, why), count in skips.items()]
+    if unreached:
+        groups = Counter(name.partition("/")[0] for name in unreached)
+        notes.append("Not reached in time: " + ", ".join(f"{n} of {group}" for group, n in groups.items()))
+    _print(heading(results), ["case", "time", "floor / time", "speed beside its peers"], rows, notes)
+
+
+def show_goals(results: Results, goals: list[Goal]) -> None:
+    def number(value: float | None, unit: str) -> str:
+        return "" if value is None else f"{float(f'{value:.3g}'):,g} {unit}"
+
+    is_real = results.on_gpu and not results.tiny
+    rows = [
+        [
+            g.name,
+            *(number(value, g.unit) for value in (g.value, g.reach, g.goal)),
+            g.verdict if is_real else "no verdict",
+        ]
+        for g in goals
+    ]
+    _print(
+        "Goals. Those in absolute units are for an H100.", ["work", "measured", "reach", "goal", ""], rows, []
+    )
+
+
+def show_changes(changes: list[Change], tolerance: float) -> None:
+    rows = [
+        [
+            c.row,
+            c.peer,
+            f"{c.old:.2f}×",
+            "FAILED" if c.new is None else f"{c.new:.2f}×",
+            "REGRESSED" * c.is_regression(tolerance),
+        ]
+        for c in changes
+    ]
+    _print("Speed beside the peer of the same run.", ["case", "peer", "before", "now", ""], rows, [])
+
+
+def _print(title: str, headings: list[str], rows: list[list[str]], notes: list[str]) -> None:
+    table = Table(*headings, box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console = terminal.console()
+    console.width = max(console.width, 250)
+    console.print(title)
+    console.print(table)
+    for note in notes:
+        console.print("-", printable(note), soft_wrap=True)
+
+
+def _duration(seconds: float) -> str:
+    size, unit = (1.0, "s") if seconds >= 1 else (1e-3, "ms") if seconds >= 1e-3 else (1e-6, "µs")
+    return f"{seconds / size:.4g} {unit}"
+
+
+def plot(results: Results, path: Path) -> None:
+    """A bar for each row that has a peer: its speed beside the main one."""
+    figures = require("matplotlib.figure", "bench", "The plot")
+    rows = [
+        (name, row, next(iter(row.peers))) for name, row in results.rows.items() if row.peers and row.seconds
+    ]
+    rows.sort(key=lambda entry: entry[0].partition("/")[0])
+    figure = figures.Figure(figsize=(9, 1.6 + 0.2 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for peer, colour in zip(dict.fromkeys(peer for *_, peer in rows), cycle(_PEER_COLOURS)):
+        ratios = {
+            place: row.peers[peer] / row.seconds for place, (_, row, main) in enumerate(rows) if main == peer
+        }
+        # Bars grow from 1, so that on the logarithmic axis twice as fast and twice as slow look alike.
+        bars = axes.barh(
+            list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colour, label=peer
+        )
+        axes.bar_label(bars, [f"{ratio:.2g}×" for ratio in ratios.values()], padding=2, fontsize=7)
+    axes.set_yticks(range(len(rows)), [printable(name) for name, *_ in rows], fontsize=8, parse_math=False)
+    axes.set(xscale="log", ylim=(len(rows), -1), xlabel="gpuq's speed over its peer's (right of 1 is faster)")
+    axes.use_sticky_edges = False
+    axes.margins(x=0.1)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    figure.suptitle(heading(results), fontsize=9, wrap=True, parse_math=False)
+    if rows:
+        figure.legend(loc="outside lower center", ncols=4, fontsize=8, frameon=False, title="peer")
+    figure.savefig(path, dpi=130)

@@ -1,0 +1,89 @@
+"""A benchmark's rows, and their JSON file."""
+
+import json
+import platform
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+FORMAT = 1
+
+
+@dataclass
+class Row:
+    """`peers` holds the peers' seconds, the main one first, and `skipped` why others have none."""
+
+    seconds: float | None = None
+    peers: dict[str, float] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    floor_seconds: float | None = None  # an estimate, from the card's arithmetic and memory rates
+    values: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+
+    def speedup(self, peer: str) -> float | None:
+        return self.peers[peer] / self.seconds if self.seconds and peer in self.peers else None
+
+
+@dataclass
+class Results:
+    """`ran_on` names the card, or says what ran in its place."""
+
+    ran_on: str
+    on_gpu: bool
+    tiny: bool
+    versions: dict[str, str] = field(default_factory=dict)
+    rows: dict[str, Row] = field(default_factory=dict)
+
+    def write(self, path: Path) -> None:
+        """An interruption leaves the file as it was."""
+        draft = path.with_name(path.name + ".part")
+        draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
+        draft.replace(path)
+
+
+def read(path: Path) -> Results:
+    try:
+        content = json.loads(path.read_text())
+        if (found := content.pop("format")) != FORMAT:
+            raise ValueError(f"its format is {found!r}, and this gpuq reads {FORMAT}")
+        return Results(**{**content, "rows": {name: Row(**row) for name, row in content["rows"].items()}})
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError(f"{path} is not a file of benchmark results: {error}") from error
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), **{name: version(name) for name in ("torch", "triton")}}
+    return found | {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+
+
+@dataclass(frozen=True)
+class Change:
+    """A row's speed-up over one peer, in two runs. `new` is None if the row failed."""
+
+    row: str
+    peer: str
+    old: float
+    new: float | None
+
+    def is_regression(self, tolerance: float) -> bool:
+        return self.new is None or self.new < self.old * (1 - tolerance)
+
+
+def changes(old: Results, new: Results) -> list[Change]:
+    """Ratios to a peer of the same run hold across clocks, drivers and noisy neighbours, as times do not."""
+    if (old.ran_on, old.tiny) != (new.ran_on, new.tiny):
+        kinds = (results.ran_on + " with tiny shapes" * results.tiny for results in (old, new))
+        raise ValueError("the runs cannot be compared: one is on {}, the other on {}".format(*kinds))
+    found = [
+        Change(name, peer, before, new.rows[name].speedup(peer))
+        for name, row in old.rows.items()
+        for peer in row.peers
+        if name in new.rows and (before := row.speedup(peer))
+        if new.rows[name].error or peer in new.rows[name].peers
+    ]
+    if not found:
+        raise ValueError("the runs cannot be compared: no row has the same peer in both")
+    return found
