@@ -114,8 +114,9 @@ def test_parameters_side_by_side_need_no_copy():
 def test_unsigned_models_are_signed_inside(numerics):
     net = Network(dtype=torch.uint8, numerics=numerics, quantized_input=True)
     x = net.conv(net.graph.add("max_pool", net.conv(net.x, 16, clamp=(3, 200)), kernel_size=2), 16)
-    specs = planned(net.finish(net.conv(net.conv(x, 16, 3, groups=16), 16)))
-    assert [spec.dtype for spec in specs] == [torch.int8] * 4 + [torch.uint8]
+    x = net.op("avg_pool", net.op("add", x, net.conv(x, 16, 3, groups=16)), kernel_size=2)
+    specs = planned(net.finish(net.conv(x, 16)))
+    assert [spec.dtype for spec in specs] == [torch.int8] * 6 + [torch.uint8]
 
 
 @pytest.mark.parametrize("numerics", ["onnx", "tflite", "xnnpack"])

@@ -1,6 +1,7 @@
 """Stores uint8 values as int8, which is what the tensor cores multiply: data and zero point both drop by 128.
 
-Some formulas round with the stored integers in them. The values that those touch stay unsigned.
+Some formulas round with the stored integers in them. Those round as uint8 still, where the op can be
+told to. Elsewhere the values that they touch stay unsigned.
 """
 
 from dataclasses import replace
@@ -13,7 +14,7 @@ from gpuq.graph.ir import Graph, Node
 from gpuq.graph.lowering.groups import Groups
 from gpuq.graph.operators import OPERATORS, WEIGHTED
 from gpuq.quant import QParams, QTensor
-from gpuq.ref.epilogue import CLIPS
+from gpuq.spec import as_uint8
 
 # These see only `data - zero_point`, under "onnx" and "tflite".
 _CENTERED = (
@@ -21,6 +22,7 @@ _CENTERED = (
     *("quantize", "dequantize", "requantize", "reinterpret", "affine", "lookup", "softmax"),
     *("max_pool", "global_avg_pool", "mean", "pad", "size", "require"),
 )
+_ROUND_AS_UINT8 = ("add", "sub", "mul", "avg_pool", "adaptive_avg_pool")
 
 
 def store_signed(graph: Graph, values: dict[str, Any]) -> Graph:
@@ -38,6 +40,8 @@ def store_signed(graph: Graph, values: dict[str, Any]) -> Graph:
                 node = node.with_options(qparams=_signed(node.options["qparams"]))
             if node.options.get("clamp"):
                 node = node.with_options(clamp=tuple(bound - 128 for bound in node.options["clamp"]))
+            if node.op in _ROUND_AS_UINT8:
+                node = node.with_options(numerics=node.options.get("numerics", "onnx") + as_uint8.SUFFIX)
         result.nodes.append(node)
     return result
 
@@ -52,7 +56,8 @@ def _movable(graph: Graph, values: dict[str, Any]) -> set[str]:
             groups.join(node.name, node.reads[1])
         elif node.name in unsigned and (node.op == "reinterpret" or not node.options.get("qparams")):
             groups.join(node.name, node.reads[0])
-        if _only_copies(node, values):
+        can_be_told = node.op in _ROUND_AS_UINT8 and unsigned.issuperset((node.name, *node.reads))
+        if can_be_told or _only_copies(node, values):
             groups.join(node.name, *node.reads)
         elif not _is_centered(node):
             pinned += [node.name, *node.reads]
@@ -71,16 +76,12 @@ def _is_centered(node: Node) -> bool:
     if numerics == "xnnpack":  # its ReLU6, mean and requantize all depend on the stored type
         return False
     match node.op:
-        case "add" | "sub" | "mul":
-            return numerics == "tflite" and node.options.get("activation") in (None, *CLIPS)
         case "cat":
             return numerics == "onnx"
         case "resize":
             return node.options.get("mode") != "bilinear" or (
                 numerics == "onnx" and not node.options.get("stored")
             )
-        case "adaptive_avg_pool":
-            return numerics == "onnx" and node.options["output_size"] in (1, (1,), (1, 1), (1, 1, 1))
     return node.op in _CENTERED or OPERATORS[node.op].is_view
 
 
