@@ -4,7 +4,7 @@ import torch
 
 from gpuq.functional.convert import quantize
 from gpuq.ops import call
-from gpuq.quant import QParams, QTensor
+from gpuq.quant import QParams, QTensor, as_torch
 from gpuq.spec.dynamic import DynamicParams
 
 
@@ -15,5 +15,5 @@ def dynamic_quantize(
 
     The result's scale and zero point are tensors on `t`'s device, and are never read back.
     """
-    found = call(DynamicParams, (t,), None, (dtype,))
+    found = as_torch(call(DynamicParams, (t,), None, (dtype,)))
     return quantize(t, QParams(found.view(torch.float32)[0], found[1], dtype), out=out)

@@ -24,6 +24,7 @@ class Softmax(Op):
     fixed: bool
 
     name = "softmax"
+    in_place = (0,)
 
     @classmethod
     def check(cls, operands: list[Any], y: Params | None, options: tuple[Any, ...]) -> Self:

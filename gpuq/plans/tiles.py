@@ -1,0 +1,46 @@
+"""Arguments for the kernels that walk their result with `gpuq.kernels.tiles`."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import triton.language as tl
+
+from gpuq.kernels.tiles import Tile
+from gpuq.plans.steps import Multiple, cdiv, needs_64_bits, power_of_two, stride
+from gpuq.quant import RANGES
+from gpuq.spec.operand import VECTOR, Operand, Params
+
+
+def tile(out: Operand, x: Operand, columns: int, elements: int) -> Tile:
+    return Tile(elements // columns, columns, tl.int64 if needs_64_bits(out, x) else tl.int32)
+
+
+def fitting_columns(width: int) -> int:
+    """The most columns, up to a cache line, that leave under a vector of lanes idle."""
+    return next((n for n in (128, 64, 32) if -width % n < VECTOR), min(power_of_two(width), VECTOR))
+
+
+def blocks(out: Operand, order: Sequence[int], t: Tile) -> int:
+    return cdiv(prod(out.shape[dim] for dim in order[:-1]), t.rows) * cdiv(out.shape[order[-1]], t.columns)
+
+
+def layout(out: Operand, x: Operand, order: Sequence[int]) -> dict[str, Any]:
+    """Both tensors with their axes in `order`. A lone axis gets a row of one in front."""
+    lead = len(order) == 1
+    sizes = [1] * lead + [out.shape[dim] for dim in order]
+    return {
+        "out": out,
+        "out_strides": tuple(map(stride, [0] * lead + [out.strides[dim] for dim in order])),
+        "sizes": (*sizes[:-1], Multiple(sizes[-1])),
+        "x": x,
+        "x_strides": tuple(map(stride, [0] * lead + [x.strides[dim] for dim in order])),
+    }
+
+
+def params_argument(params: Params) -> tuple[Any, ...]:
+    return params.scale, params.zero_point, *RANGES[params.dtype]
+
+
+def per_channel(params: Params) -> tuple[bool, ...]:
+    return tuple(isinstance(v, Operand) and bool(v.shape) for v in (params.scale, params.zero_point))
