@@ -39,6 +39,11 @@ TYPICAL = {
     )
 }
 
+# The interpreter runs one block at a time, so it is planned for as one processor of an H100.
+INTERPRETER = replace(
+    TYPICAL["sm90"], name="interpreter", processors=1, int8_rate=1500e12 / 132, bandwidth=3e12 / 132
+)
+
 
 def typical(arch: str) -> Gpu:
     if arch not in TYPICAL:

@@ -16,9 +16,10 @@ from gpuq.plans.config import Config
 from gpuq.plans.steps import PLANNERS, Builder, Launch
 from gpuq.quant import QParams, QTensor
 from gpuq.runners import cuda, interpreter, reference
-from gpuq.spec.conv import ConvTranspose
+from gpuq.runners.compiler import compile_all
 from gpuq.spec.op import Op
-from gpuq.spec.operand import SLOTS, VECTOR, Operand, describe, describe_params
+from gpuq.spec.operand import SLOTS, VECTOR, Operand
+from gpuq.validation import all_qparams, check, check_values, common_device, target
 
 # A cache that grows past this starts afresh. Plans are quick to make again, and own no folded constants.
 MAX_PLANS = 4096
@@ -65,6 +66,15 @@ def dry_run(gpu: gpus.Gpu) -> AbstractContextManager[DryRun]:
     return _in_mode(DryRun(gpu))
 
 
+def compile_ahead(work: Callable[[], Any], device: torch.device) -> None:
+    """Compile, on all cores, the kernels that `work` is about to ask for one after another."""
+    if device.type == "cuda" and _mode.get() is None and not INTERPRETED and not _is_capturing(device):
+        with dry_run(gpus.present(device.index)) as dry:
+            work()
+        steps = [step for plan, _ in dry.calls for step in plan.launches]
+        compile_all(steps, dry.gpu.capability, device.index)
+
+
 @contextmanager
 def _in_mode(mode: Any) -> Iterator[Any]:
     token = _mode.set(mode)
@@ -107,22 +117,19 @@ def call(
     if plan is None:
         if operands and getattr(getattr(operands[0], "data", None), "is_meta", False):
             spec = check(op, _with_weight(operands, packed), qparams, options)
-            return (
-                torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
-                if out is None
-                else out
-            )
+            result = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
+            return result if out is None else out
         plan = _plan(op, operands, qparams, options, out, packed, config, mode)
         if plan.reusable and key is not None:
             if len(cache) >= MAX_PLANS:
                 cache.clear()
             cache[key] = plan
     elif plan.checks_values:
-        _check_values(plan.spec, operands, qparams, packed)
+        check_values(plan.spec, operands, qparams, packed)
 
     if out is None:
         out = torch.empty_strided(*plan.allocation, dtype=plan.spec.dtype, device=plan.device)
-    elif plan.run is not None and _clashes(out, op, operands, qparams):
+    elif plan.run is not None and overlap.endangers(out, operands, op.in_place, qparams):
         return out.copy_(call(op, operands, qparams, options, None, packed, config))
     if plan.run is None:
         reference.run(plan.spec, _with_weight(operands, packed), qparams, out)
@@ -132,21 +139,6 @@ def call(
         slots.append(torch.empty(scratch.span, dtype=scratch.dtype, device=plan.device))
     plan.run(slots)
     return out
-
-
-def check(op: type[Op], operands: tuple[Any, ...], qparams: QParams | None, options: tuple[Any, ...]) -> Op:
-    """Validate a call from its shapes and types alone."""
-    if qparams is not None and not isinstance(qparams, QParams):
-        raise TypeError(f"qparams must be a QParams, got {qparams!r}")
-    described = [describe(value, index) for index, value in enumerate(operands)]
-    rank = max(
-        (len(value.shape) for value in described[: op.ranked_operands] if isinstance(value, Operand)),
-        default=0,
-    )
-    spec = op.check(described, qparams and describe_params(qparams, len(operands), rank), options)
-    if qparams is not None:
-        qparams.check_shape(spec.shape)
-    return spec
 
 
 def _plan(
@@ -161,17 +153,14 @@ def _plan(
 ) -> Plan:
     everything = _with_weight(operands, packed)
     spec = check(op, everything, qparams, options)
-    params = [value.qparams for value in operands if isinstance(value, QTensor)] + [qparams] * (
-        qparams is not None
-    )
-    plan = Plan(spec, _device(everything, params, out))
+    params = all_qparams(operands, qparams)
+    plan = Plan(spec, common_device(everything, params, out))
     result = target(spec, out, len(everything))
-    _check_values(spec, operands, qparams, packed)
-    plan.reads_params = any(q and (q.channels != 1 or not q.is_constant) for q in params)
-    changeable = [v for q in params if q for v in (q.scale, q.zero_point)] + [*operands[2:]] * (
-        packed is not None
-    )
-    plan.checks_values = any(isinstance(value, torch.Tensor) and value.is_cpu for value in changeable)
+    check_values(spec, operands, qparams, packed)
+    plan.reads_params = any(q.channels != 1 or not q.is_constant for q in params)
+    bias = operands[2:] if packed is not None else ()
+    changeable = [*(tensor for q in params for tensor in q.leaves), *bias]
+    plan.checks_values = any(tensor is not None and tensor.is_cpu for tensor in changeable)
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"config must be a gpuq.Config, got {config!r}")
     if mode == "reference" or (mode is None and plan.device.type == "cpu" and not INTERPRETED):
@@ -206,7 +195,7 @@ def _plan(
     if isinstance(mode, DryRun):
         gpu = mode.gpu
     else:
-        gpu = gpus.present(plan.device.index) if plan.device.type == "cuda" else gpus.typical("sm90")
+        gpu = gpus.present(plan.device.index) if plan.device.type == "cuda" else gpus.INTERPRETER
     builder = Builder(gpu, (len(everything) + 1) * SLOTS, packed, keep, run_now, config)  # type: ignore[arg-type]
     if result.numel:
         PLANNERS[op](spec, result, builder)
@@ -241,61 +230,6 @@ def _slots(
         slots += (None,) * (2 * SLOTS)
     slots += (out, *(qparams.tensors(plan.device) if reads_params and qparams else _NO_PARAMS))
     return slots
-
-
-def _device(operands: tuple[Any, ...], params: list[Any], out: Any) -> torch.device:
-    devices = [value.device for value in operands if value is not None]
-    device = devices[0]
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"gpuq runs on CUDA devices and the CPU, got a tensor on {device}")
-    for other in devices:
-        if other != device:
-            raise ValueError(f"all tensors must be on one device, got {device} and {other}")
-    if isinstance(out, torch.Tensor) and out.device != device:
-        raise ValueError(f"out must be on {device} with the inputs, got {out.device}")
-    for q in params:
-        for name, value in (("scale", q.scale), ("zero_point", q.zero_point)):
-            if isinstance(value, torch.Tensor) and value.device != device and not value.is_cpu:
-                raise ValueError(f"{name} is on {value.device}, but the data is on {device}")
-    return device
-
-
-def target(spec: Op, out: Any, index: int) -> Operand:
-    if out is None:
-        return Operand(index * SLOTS, spec.shape, spec.strides, spec.dtype)
-    if not isinstance(out, torch.Tensor):
-        raise TypeError(f"out must be a plain tensor, got {type(out).__name__}")
-    if out.dtype != spec.dtype:
-        raise TypeError(f"out must have dtype {spec.dtype}, got {out.dtype}")
-    if out.shape != spec.shape:
-        raise ValueError(f"out must have shape {spec.shape}, got {tuple(out.shape)}")
-    if overlap.overlaps_itself(out.shape, out.stride()):
-        raise ValueError(f"out has elements that share memory: shape {spec.shape}, strides {out.stride()}")
-    return describe(out, index)  # type: ignore[return-value]
-
-
-def _check_values(
-    spec: Op, operands: tuple[Any, ...], qparams: QParams | None, packed: PackedWeight | None
-) -> None:
-    for q in (*(value.qparams for value in operands if isinstance(value, QTensor)), qparams):
-        if q is not None and not q.is_constant:
-            q.check_values()
-    if packed is not None:
-        packed.check_sums(
-            operands[0].qparams, operands[2], spec.groups if isinstance(spec, ConvTranspose) else 0
-        )
-
-
-def _clashes(out: torch.Tensor, op: type[Op], operands: tuple[Any, ...], qparams: QParams | None) -> bool:
-    params = [qparams]
-    for index, value in enumerate(operands):
-        if type(value) is QTensor:
-            params.append(value.qparams)
-            value = value.data
-        if value is not None and overlap.clashes(out, value, index in op.in_place):
-            return True
-    tensors = (v for q in params if q and not q.is_constant for v in (q.scale, q.zero_point))
-    return any(isinstance(v, torch.Tensor) and overlap.clashes(out, v, False) for v in tensors)
 
 
 def _is_capturing(device: torch.device) -> bool:

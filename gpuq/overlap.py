@@ -1,6 +1,10 @@
 """Whether writing to `out` could change an input before a kernel has read it."""
 
+from typing import Any
+
 import torch
+
+from gpuq.quant import QParams, QTensor
 
 
 def overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
@@ -13,15 +17,29 @@ def overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return False
 
 
-def clashes(out: torch.Tensor, source: torch.Tensor, in_place: bool) -> bool:
+def endangers(
+    out: torch.Tensor, operands: tuple[Any, ...], in_place: tuple[int, ...], qparams: QParams | None
+) -> bool:
+    """`in_place` numbers the operands that `out` may be."""
+    parameters = [*qparams.leaves] if qparams else []
+    for index, value in enumerate(operands):
+        if type(value) is QTensor:
+            parameters += value.qparams.leaves
+            value = value.data
+        if value is not None and _clashes(out, value, index in in_place):
+            return True
+    return any(_clashes(out, tensor, False) for tensor in parameters)
+
+
+def _clashes(out: torch.Tensor, source: torch.Tensor, in_place: bool) -> bool:
     """`in_place` says that each element of `source` is read only for the same element of `out`."""
-    if out.untyped_storage().data_ptr() == source.untyped_storage().data_ptr():
-        if _are_disjoint_slices(out, source):
-            return False
-        same_view = out.data_ptr() == source.data_ptr() and out.element_size() == source.element_size()
-        if in_place and same_view and out.shape == source.shape and out.stride() == source.stride():
-            return False
-    return out.data_ptr() < _end(source) and source.data_ptr() < _end(out)
+    if in_place and out.data_ptr() == source.data_ptr():
+        return (out.shape, out.stride(), out.itemsize) != (source.shape, source.stride(), source.itemsize)
+    low, high = (out, source) if out.data_ptr() <= source.data_ptr() else (source, out)
+    storage = low.untyped_storage()
+    if storage.data_ptr() + storage.nbytes() <= high.data_ptr():  # the usual case, and quick to see
+        return False
+    return high.data_ptr() < _end(low) and not _are_disjoint_slices(low, high)
 
 
 def _end(tensor: torch.Tensor) -> int:
@@ -38,5 +56,5 @@ def _are_disjoint_slices(a: torch.Tensor, b: torch.Tensor) -> bool:
         pixel_strides = (tensor.stride(0), *tensor.stride()[2:])
         if pitch == 0 or tensor.stride(1) != 1 or any(stride % pitch for stride in pixel_strides):
             return False
-    gap = (b.storage_offset() - a.storage_offset()) % pitch
+    gap = (b.data_ptr() - a.data_ptr()) / a.element_size() % pitch
     return a.shape[1] <= gap and gap + b.shape[1] <= pitch

@@ -35,7 +35,7 @@ class PackedWeight:
         self.bias = None if bias is None else bias.detach().clone(memory_format=torch.contiguous_format)
         self.transposed, self.groups = transposed, groups
         self._host_bias = _host_bias(bias)
-        self._reach: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._reach: dict[int, np.ndarray] = {}
         self.plans: dict[Hashable, Any] = {}
         # Layouts and folded constants on the device. They are never dropped: a CUDA graph may read them.
         self.kept: dict[Hashable, Any] = {}
@@ -54,9 +54,12 @@ class PackedWeight:
     def device(self) -> torch.device:
         return self.weight.device
 
-    def centered(self) -> torch.Tensor:
-        """`data - zero_point` as int16."""
-        return self.weight.data.to(torch.int16).sub_(self._zero_points())
+    def centered(self, transposed_groups: int = 0) -> torch.Tensor:
+        """`data - zero_point` as int16, with the output channels first."""
+        weight = self.weight.data.to(torch.int16).sub_(self._zero_points())
+        if transposed_groups:
+            return weight.unflatten(0, (transposed_groups, -1)).transpose(1, 2).flatten(0, 1)
+        return weight
 
     def sum_scales(self, x_scale: Any, transposed_groups: int) -> np.ndarray:
         """The float32 scale of each output channel's sum, or one for all."""
@@ -112,17 +115,9 @@ class PackedWeight:
             )
         return steps
 
-    def _sums(self, transposed_groups: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each output channel's sum of positive weights, and of the negative weights' magnitudes."""
+    def _sums(self, transposed_groups: int) -> np.ndarray:
         if transposed_groups not in self._reach:
-            rows = self.centered()
-            if transposed_groups:
-                rows = rows.unflatten(0, (transposed_groups, -1)).transpose(1, 2).flatten(0, 1)
-            chunks = rows.flatten(1).split(max(_CHUNK // rows[0].numel(), 1))
-            sums = torch.cat(
-                [torch.stack([c.clamp(min=0).sum(1), -c.clamp(max=0).sum(1)]) for c in chunks], 1
-            )
-            self._reach[transposed_groups] = tuple(sums.cpu().numpy())
+            self._reach[transposed_groups] = signed_sums(self.centered(transposed_groups)).cpu().numpy().T
         return self._reach[transposed_groups]
 
     def _zero_points(self) -> Any:
@@ -169,6 +164,12 @@ def pack(
     per_tensor = input_qparams is not None and input_qparams.channels == 1
     packed.check_sums(input_qparams if per_tensor else None, None, groups if transposed else 0)
     return packed
+
+
+def signed_sums(weight: torch.Tensor) -> torch.Tensor:
+    """(output channels, 2): the sum of the positive weights, and of the negative weights' magnitudes."""
+    chunks = weight.flatten(1).split(max(_CHUNK // weight[0].numel(), 1))
+    return torch.cat([torch.stack([c.clamp(min=0).sum(1), -c.clamp(max=0).sum(1)], 1) for c in chunks])
 
 
 def channel_shape(qparams: QParams, rank: int) -> list[int]:

@@ -30,6 +30,16 @@ def widen(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Floats round to nearest, and integers keep their low bits."""
+    if _INTERPRETED and (tl.bfloat16 == DTYPE and value.dtype == tl.float32):  # it would cut the bits off
+        bits = value.to(tl.int32, bitcast=True)
+        return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        return value.to(DTYPE)
+
+
+@triton.jit
 def centered(data: tl.tensor, zero_point: tl.tensor) -> tl.tensor:
     if data.dtype == tl.int32:
         return data.to(tl.int64) - zero_point

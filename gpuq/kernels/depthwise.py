@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from gpuq.kernels.arithmetic import read
-from gpuq.kernels.sums import load_constants, load_residual, store_sums
+from gpuq.kernels.sums import load_constants, load_offset, load_residual, store_sums
 from gpuq.kernels.window import corner_of, locate, ravel, tap_shifts, unravel
 
 
@@ -53,9 +53,10 @@ def conv_depthwise(
         x.dtype.element_ty
     )
 
+    start = load_offset(sink, channel, E).broadcast_to(D.block_m, D.block_n)
     sums = ()
     for _ in tl.static_range(D.height):
-        sums = sums + (tl.zeros((D.block_m, D.block_n), tl.int32),)
+        sums = sums + (start,)
     columns: tl.constexpr = S.taps // D.rows_at_once
     for column in range(columns):
         shifts = tap_shifts(tl.cast(column, tl.int32), S)

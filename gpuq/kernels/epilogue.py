@@ -15,11 +15,13 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)
 # Four floats to four bytes. Each float first saturates to 16 bits, so that no sum can wrap around.
 _PACK = """{{
 .reg .s16 h<4>; .reg .s32 q<4>; .reg .b32 upper;
-cvt.rni.sat.s16.f32 h0, $1; cvt.rni.sat.s16.f32 h1, $2; cvt.rni.sat.s16.f32 h2, $3; cvt.rni.sat.s16.f32 h3, $4;
+cvt.rni.sat.s16.f32 h0, $1; cvt.rni.sat.s16.f32 h1, $2;
+cvt.rni.sat.s16.f32 h2, $3; cvt.rni.sat.s16.f32 h3, $4;
 cvt.s32.s16 q0, h0; cvt.s32.s16 q1, h1; cvt.s32.s16 q2, h2; cvt.s32.s16 q3, h3;
 add.s32 q0, q0, $5; add.s32 q1, q1, $6; add.s32 q2, q2, $7; add.s32 q3, q3, $8;
 cvt.pack.sat.{0}.s32.b32 upper, q3, q2, 0; cvt.pack.sat.{0}.s32.b32 $0, q1, q0, upper;
 }}"""
+_PACK_OPERANDS = tl.constexpr("=r,f,f,f,f,r,r,r,r")
 _PACK_SIGNED, _PACK_UNSIGNED = tl.constexpr(_PACK.format("s8")), tl.constexpr(_PACK.format("u8"))
 
 
@@ -115,5 +117,7 @@ def finish_packed(
         steps = tl.maximum(steps, (low - y[1]).to(tl.float32))
     if BOUNDED[1]:
         steps = tl.minimum(steps, (high - y[1]).to(tl.float32))
-    code: tl.constexpr = _PACK_SIGNED if tl.int8 == DTYPE else _PACK_UNSIGNED
-    return tl.inline_asm_elementwise(code, "=r,f,f,f,f,r,r,r,r", [steps, y[1]], DTYPE, is_pure=True, pack=4)
+    if tl.int8 == DTYPE:
+        return tl.inline_asm_elementwise(_PACK_SIGNED, _PACK_OPERANDS, [steps, y[1]], tl.int8, True, 4)
+    else:
+        return tl.inline_asm_elementwise(_PACK_UNSIGNED, _PACK_OPERANDS, [steps, y[1]], tl.uint8, True, 4)

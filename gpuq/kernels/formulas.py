@@ -90,7 +90,7 @@ def concatenate(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
     else:
         ratio = scale * divide(1.0, y[0])
         steps = round_whole(data.to(tl.float32) * ratio + (-zero_point).to(tl.float32) * ratio, "half_away")
-    copied = (scale == y[0]) & (zero_point == y[1])
+    copied = (scale.to(tl.int32, bitcast=True) == y[0].to(tl.int32, bitcast=True)) & (zero_point == y[1])
     return round_steps(tl.where(copied, centered(data, zero_point).to(tl.float32), steps), y, None)
 
 
@@ -133,11 +133,31 @@ def mul(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
     product = centered(a, a_zero) * centered(b, b_zero)
     multiplier = divide(a_scale * b_scale, y[0])
     if OPTIONS.numerics == "tflite" and not OPTIONS.curved:
-        return finish_whole(scale_by(product, multiplier), y, OPTIONS.activation, "half_away")
+        exact = a_scale.to(tl.float64) * b_scale.to(tl.float64) / y[0].to(tl.float64)
+        return finish_whole(scale_by(product, exact), y, OPTIONS.activation, "half_away")
     elif OPTIONS.numerics == "xnnpack":
         return finish(product.to(tl.float32) * multiplier, y, OPTIONS.activation)
     else:
         return _round_stored(product.to(tl.float32) * multiplier + y[1].to(tl.float32), y, OPTIONS)
+
+
+@triton.jit
+def add_as_uint8(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    return add(_as_uint8(values), OPTIONS) - 128
+
+
+@triton.jit
+def mul_as_uint8(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    return mul(_as_uint8(values), OPTIONS) - 128
+
+
+@triton.jit
+def _as_uint8(values: tl.tuple) -> tl.tuple:
+    """Two int8 operands and a result, as the uint8 ones with the same real values."""
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point, low, high, slope = values
+    a, b = a.to(tl.uint8, bitcast=True) ^ 0x80, b.to(tl.uint8, bitcast=True) ^ 0x80
+    operands = (a, a_scale, widen(a_zero) + 128, b, b_scale, widen(b_zero) + 128)
+    return operands + (scale, widen(zero_point) + 128, low + 128, high + 128, slope)
 
 
 @triton.jit

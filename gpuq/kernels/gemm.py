@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from gpuq.kernels.sums import PADDING, load_constants, load_residual, store_sums
+from gpuq.kernels.sums import PADDING, load_constants, load_offset, load_residual, store_sums
 from gpuq.kernels.window import corner_of, locate, ravel, tap_shifts, unravel
 
 # Weights with a zero point are followed by this many rows, the first of which is 1 at each real input.
@@ -30,7 +30,6 @@ class Gemm(NamedTuple):
     block_k: int
     steps: int  # of one split
     splits: int
-    stages: int
     index_type: tl.dtype
 
 
@@ -61,6 +60,9 @@ def conv_gemm(
     lane = tl.arange(0, G.block_k)[:, None]
 
     sums = tl.zeros((G.block_m, G.block_n), tl.int32)
+    if G.splits == 1 and weight_zero_points is None:
+        # Every partial sum is then the true result for some input, so none can saturate.
+        sums += load_offset(sink, channel, E)
     input_sums = tl.zeros((G.block_m, ONES_ROWS), tl.int32)
     first_step = 0 if G.splits == 1 else tl.program_id(1) * G.steps
     for step in range(steps):
@@ -71,6 +73,8 @@ def conv_gemm(
             input_sums = tl.dot(inputs, tl.load(ones_rows + (k + lane)), input_sums, out_dtype=tl.int32)
     if weight_zero_points is not None:
         sums -= tl.sum(input_sums, 1)[:, None] * tl.load(weight_zero_points + channel)
+        if G.splits == 1:
+            sums += load_offset(sink, channel, E)
 
     mask = _mask(pixel, pixels, column, G)
     if G.splits > 1:
@@ -100,14 +104,14 @@ def conv_gemm_persistent(
     kept = ()
     for step in tl.static_range(G.steps):
         kept = kept + (tl.load(weight_rows + (step * G.block_k + tl.arange(0, G.block_k)[:, None])),)
-    constants = load_constants(sink, channel, E)
+    offset, constants = load_offset(sink, channel, E), load_constants(sink, channel, E)
     walkers = tl.num_programs(0) // (G.groups * tl.cdiv(G.width, G.block_n))
-    for tile in tl.range(first_tile, tl.cdiv(pixels, G.block_m), walkers, num_stages=G.stages):
+    for tile in range(first_tile, tl.cdiv(pixels, G.block_m), walkers):
         pixel = _rows(tile, G)
         image, corner = _windows(pixel, pixels, out_size, G, S)
         mask = _mask(pixel, pixels, column, G)
         residual = load_residual(sink, pixel, channel, mask, E)
-        sums = tl.zeros((G.block_m, G.block_n), tl.int32)
+        sums = offset.broadcast_to(G.block_m, G.block_n)
         for step in tl.static_range(G.steps):
             inputs = _inputs(x + group * G.depth, sink, image, corner, step * G.block_k, in_size, G, S, E)
             sums = tl.dot(inputs, kept[step], sums, out_dtype=tl.int32)

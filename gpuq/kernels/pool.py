@@ -17,6 +17,7 @@ class Pooling(NamedTuple):
     out_pitch: int
     per_channel: tuple[bool, bool, bool, bool]
     lowest: int  # of the result's type
+    lift: int  # added to every stored integer while rounding: 128 where int8 stands for uint8
     block_m: int
     block_n: int
     index_type: tl.dtype
@@ -79,7 +80,7 @@ def pool_windows(
         else:
             total += data - values[1]
     if P.formula != "max":
-        total = _average(total, tl.maximum(count, 1), values, P)
+        total = _average(total, tl.maximum(count, 1), values, P) - P.lift
     tl.store(out + pixel * P.out_pitch + channel, total.to(out.dtype.element_ty), live)
 
 
@@ -94,7 +95,7 @@ def pool_images(x: tl.tensor, out: tl.tensor, params: tl.tuple, count: tl.tensor
         mask = (pixel < count) & (channel < P.channels)
         total += tl.load(x + (image * count + pixel) * P.x_pitch + channel, mask, other=0).to(tl.int32)
     centered = tl.sum(total, 0)[None, :] - count.to(P.sum_type) * values[1]
-    result = _average(centered, count, values, P).to(out.dtype.element_ty)
+    result = (_average(centered, count, values, P) - P.lift).to(out.dtype.element_ty)
     tl.store(out + image * P.out_pitch + channel, result, channel < P.channels)
 
 
@@ -116,7 +117,8 @@ def _read_params(params: tl.tuple, channel: tl.tensor, P: tl.constexpr) -> tl.tu
 @triton.jit
 def _average(total: tl.tensor, count: tl.tensor, values: tl.tuple, P: tl.constexpr) -> tl.tensor:
     x_scale, x_zero_point, y_scale, y_zero_point = values
-    lowest = tl.full((), P.lowest, tl.int32)
+    x_zero_point, y_zero_point = x_zero_point + P.lift, y_zero_point + P.lift
+    lowest = tl.full((), P.lowest + P.lift, tl.int32)
     y = (y_scale, y_zero_point, lowest, lowest + 255, 0.0)
     if P.formula == "float":
         return low_byte(divide(divide(total, count), y_scale) + y_zero_point.to(tl.float32), y[2], y[3])

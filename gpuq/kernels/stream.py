@@ -10,6 +10,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from gpuq.kernels.arithmetic import narrow
+
 
 class Form(NamedTuple):
     """Each source's kind is one of:
@@ -118,12 +120,14 @@ def _tile(
             values = values + (tl.load(_address(sources, layout, index, i, F), column_mask),)
         else:
             values = values + (tl.load(_address(sources, layout, index, i, F), mask),)
-    result = FORMULA(values, OPTIONS).to(sources[0].dtype.element_ty)
+    result = narrow(FORMULA(values, OPTIONS), sources[0].dtype.element_ty)
     tl.store(_address(sources, layout, index, 0, F), result, mask)
 
 
 @triton.jit
-def _address(sources: tl.tuple, layout: tl.tuple, index: tl.tuple, SOURCE: tl.constexpr, F: tl.constexpr) -> tl.tensor:
+def _address(
+    sources: tl.tuple, layout: tl.tuple, index: tl.tuple, SOURCE: tl.constexpr, F: tl.constexpr
+) -> tl.tensor:
     kind: tl.constexpr = F.kinds[SOURCE]
     pointer = sources[SOURCE]
     for axis in tl.static_range(F.rank):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from gpuq.kernels.arithmetic import centered, divide, fixed_point, read, round_whole, scale_fixed
+from gpuq.kernels.arithmetic import centered, clip, divide, fixed_point, read, round_whole, scale_fixed
 from gpuq.kernels.epilogue import finish, finish_packed, finish_whole
 
 # The rows of the folded constants, which are int32. A multiplier takes two of them.
@@ -38,6 +38,7 @@ class Ending(NamedTuple):
 class Folding(NamedTuple):
     formula: str
     per_channel: tuple[bool, bool, bool, bool]  # x's scale, x's zero point, the weight's scale, y's scale
+    lowest: int  # of the input's type
     checks_bias: bool
 
 
@@ -66,18 +67,21 @@ def fold(
     sw = read(weight_scale, channel, real, F.per_channel[2])
     sum_scale = sx * sw
 
-    offset = tl.zeros((BLOCK,), tl.int32)
+    positive = tl.load(weight_sums + 2 * channel, real, other=0)
+    negative = tl.load(weight_sums + 2 * channel + 1, real, other=0)
+    offset = (shift - zx) * (positive - negative)
     if bias is not None:
         value = tl.load(bias + channel * bias_stride, real, other=0)
         if value.dtype.is_floating():
-            value = tl.where(real, round_whole(divide(value, sum_scale), "half_even"), 0.0)
-            if F.checks_bias:
-                fits = ((value >= -(2.0**31)) & (value < 2.0**31)) | ~(sum_scale > 0)
-                tl.device_assert(fits, "gpuq: bias does not fit int32 at the scale x.scale * weight.scale")
-        offset += value.to(tl.int32)
-    offset -= (zx - shift) * tl.load(weight_sums + channel, real, other=0)
+            value = clip(round_whole(divide(value, sum_scale), "half_even"), -(2.0**40), 2.0**40)
+        offset += value.to(tl.int64)
+        if F.checks_bias:  # the host cannot, without waiting for the GPU
+            below = (zx - F.lowest) & 0xFF
+            highest = value.to(tl.int64) + (255 - below) * positive + below * negative
+            fits = (highest < 2**31) & (highest - 255 * (positive + negative) >= -(2**31))
+            tl.device_assert(tl.where(sum_scale > 0, fits, True), "gpuq: weight and bias can overflow int32")
     row = folded + channel
-    tl.store(row + OFFSET * pitch, offset)
+    tl.store(row + OFFSET * pitch, offset.to(tl.int32))
     tl.store(row + PADDING * pitch, (zx & 0xFF) * 0x01010101)
 
     if F.formula != "exact":
@@ -96,13 +100,18 @@ def fold(
 
 
 @triton.jit
+def load_offset(sink: tl.tuple, channel: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """The bias and the input zero point's term. The sums that go to `store_sums` include it."""
+    return tl.load(sink[2] + channel + OFFSET * E.folded_pitch)
+
+
+@triton.jit
 def load_constants(sink: tl.tuple, channel: tl.tensor, E: tl.constexpr) -> tl.tuple:
     """What `store_sums` needs for these channels, whatever the pixels. Unused loads compile away."""
     row = sink[2] + channel
     real = channel < E.channels
     y_scale = read(sink[3], channel, real, E.per_channel[0])
     return (
-        tl.load(row + OFFSET * E.folded_pitch),
         tl.load(row + MULTIPLIER * E.folded_pitch),
         tl.load(row + MULTIPLIER_2 * E.folded_pitch),
         y_scale,
@@ -134,10 +143,10 @@ def store_sums(
     mask: tl.tensor,
     E: tl.constexpr,
 ) -> None:
-    offset, multiplier, multiplier_2, y_scale, y_zero_point, residual_ratio, residual_zero_point = constants
+    multiplier, multiplier_2, y_scale, y_zero_point, residual_ratio, residual_zero_point = constants
     y = (y_scale, y_zero_point, sink[7], sink[8], sink[9])
     dtype: tl.constexpr = sink[0].dtype.element_ty
-    result = sums + offset
+    result = sums
     if E.formula == "fixed_point":
         result = finish_whole(scale_fixed(result, multiplier, multiplier_2), y, E.activation, "half_away")
     elif E.formula == "float64":
@@ -172,7 +181,7 @@ def reduce_splits(
     pixel = (tl.program_id(0).to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     channel = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     mask = (pixel < pixels) & (channel < E.channels)
-    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
+    sums = load_offset(sink, channel, E).broadcast_to(BLOCK_M, BLOCK_N)
     for split in tl.static_range(SPLITS):
         sums += tl.load(partial_sums + (pixel * SPLITS + split) * E.channels + channel, mask)
     residual = load_residual(sink, pixel, channel, mask, E)

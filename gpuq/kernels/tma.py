@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from gpuq.kernels.arithmetic import read
-from gpuq.kernels.sums import load_constants, load_residual, store_sums
+from gpuq.kernels.sums import load_constants, load_offset, load_residual, store_sums
 from gpuq.kernels.window import tap_shifts
 
 
@@ -65,6 +65,7 @@ def conv_tma(
     column = left + place % B.box[2]
     channel = (first_channel + tl.arange(0, B.block_n))[None, :]
     mask = (image < images) & (row < out_size[0]) & (column < out_size[1]) & (channel < E.channels)
+    sums += load_offset(sink, channel, E)
     if border_sums is not None:
         border = _cut(row, in_size[0], 0, B, S) * (B.cuts[1][0] * B.cuts[1][1]) + _cut(
             column, in_size[1], 1, B, S

@@ -22,7 +22,7 @@ def pitch(x: Operand) -> int | None:
         if stride != expected:
             return None
         expected *= n
-    return step
+    return step if step >= x.shape[1] else None
 
 
 def row_pitch(x: Operand) -> int:

@@ -57,12 +57,13 @@ def _cat(spec: Cat, out: Operand, builder: Builder) -> None:
 @planner(Add)
 def _add(spec: Add, out: Operand, builder: Builder) -> None:
     options = _options(spec.finish, spec.numerics)._replace(signs=spec.signs)
-    add_stream(builder, formulas.add, options, out, _pair(spec))
+    add_stream(builder, formulas.add_as_uint8 if spec.as_uint8 else formulas.add, options, out, _pair(spec))
 
 
 @planner(Mul)
 def _mul(spec: Mul, out: Operand, builder: Builder) -> None:
-    add_stream(builder, formulas.mul, _options(spec.finish, spec.numerics), out, _pair(spec))
+    formula = formulas.mul_as_uint8 if spec.as_uint8 else formulas.mul
+    add_stream(builder, formula, _options(spec.finish, spec.numerics), out, _pair(spec))
 
 
 @planner(Affine)

@@ -45,6 +45,7 @@ def _pool(spec: MaxPool | AvgPool | AdaptiveAvgPool, out: Operand, builder: Buil
             row_pitch(rows),
             tuple(map(varies, params)),  # type: ignore[arg-type]
             RANGES[out.dtype][0],
+            128 * spec.as_uint8,
             block_m,
             block_n,
             index_type(x, rows),

@@ -17,7 +17,7 @@ from gpuq.ref.epilogue import Finish
 from gpuq.spec.operand import VECTOR, Operand, Params
 
 # Two vectors of bytes for each thread of four warps.
-_TILE = 4096
+TILE = 4096
 # Each job's arguments take about a hundred of the 4,096 bytes that a launch can pass.
 _JOBS_PER_LAUNCH = 32
 
@@ -32,7 +32,9 @@ class Pointer:
 Job = tuple[Operand, Sequence[Any]]
 
 
-def add_stream(builder: Builder, formula: Any, options: Hashable, out: Operand, values: Sequence[Any]) -> None:
+def add_stream(
+    builder: Builder, formula: Any, options: Hashable, out: Operand, values: Sequence[Any]
+) -> None:
     """`out = formula(values, options)`. Operands among the values broadcast against `out`."""
     add_streams(builder, formula, options, [(out, values)])
 
@@ -56,7 +58,9 @@ def add_copy(builder: Builder, out: Operand, source: Operand) -> None:
 def parameters(params: Params, rank: int) -> list[Any]:
     """The scale and zero point, as values that broadcast against data of `rank` dimensions."""
     return [
-        value.along(params.axis, rank) if isinstance(value, Operand) and params.axis is not None and value.shape else value
+        value.along(params.axis, rank)
+        if isinstance(value, Operand) and params.axis is not None and value.shape
+        else value
         for value in (params.scale, params.zero_point)
     ]
 
@@ -93,8 +97,8 @@ def _add_launch(builder: Builder, formula: Any, options: Hashable, jobs: list[li
     widths = [size for size, *_ in axes[-1]]
     rank = len(axes)
     transposed = rank > 1 and _is_unit_for_an_input(axes[-2], axes[-1])
-    columns = _TILE if rank == 1 else _columns(widths, transposed)
-    rows = _TILE // columns
+    columns = TILE if rank == 1 else _columns(widths, transposed)
+    rows = TILE // columns
     if rank > 2:  # the rows are not the batch, so their count may shape the kernel
         rows = min(rows, max(power_of_two(max(size for size, *_ in axes[-2])), 128 // columns))
     ragged = rank == 1 and any(width % VECTOR for width in widths)
@@ -112,7 +116,9 @@ def _add_launch(builder: Builder, formula: Any, options: Hashable, jobs: list[li
     kinds = ["scalar" if isinstance(source, Operand) else "value" for source in jobs[0]]
     for position, i in enumerate(strided, start=1):
         down, across = (any(job[position] for job in axis) for axis in ([[], *axes][-2:]))
-        kinds[i] = "tile" if i == 0 or (down and across) else "rows" if down else "columns" if across else "outer"
+        kinds[i] = (
+            "tile" if i == 0 or (down and across) else "rows" if down else "columns" if across else "outer"
+        )
     strides_at = tuple(rank * (strided.index(i) + 1) if i in strided else 0 for i in range(len(kinds)))
     sources = tuple(s.operand if isinstance(s, Pointer) else s for job in jobs for s in job)
     index_type = tl.int64 if needs_64_bits(*sources) else tl.int32
@@ -169,6 +175,8 @@ def _is_unit_for_an_input(axis: _Axis, innermost: _Axis) -> bool:
 
 def _columns(widths: list[int], transposed: bool) -> int:
     """The widest tile that wastes few lanes."""
-    widest = min(64 if transposed else _TILE, power_of_two(max(widths)))
-    choices = [n for n in (_TILE, 1024, 256, 128, 64, 32) if n <= widest] + [min(widest, VECTOR)]
-    return next((n for n in choices if sum(cdiv(w, n) * n for w in widths) <= 1.15 * sum(widths)), choices[-1])
+    widest = min(64 if transposed else TILE, power_of_two(max(widths)))
+    choices = [n for n in (TILE, 1024, 256, 128, 64, 32) if n <= widest] + [min(widest, VECTOR)]
+    return next(
+        (n for n in choices if sum(cdiv(w, n) * n for w in widths) <= 1.15 * sum(widths)), choices[-1]
+    )

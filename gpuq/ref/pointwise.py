@@ -30,10 +30,9 @@ def add(
 
 def mul(a: Quantized, b: Quantized, y: Params, finish: Finish, numerics: str) -> Array:
     product = a.centered(np.int32) * b.centered(np.int32)
-    multiplier = a.scale * b.scale / y.scale
     if numerics == "tflite" and not finish.curved:
-        return limit(scale_by(product, multiplier), y, finish, numerics)
-    steps = product.astype(np.float32) * multiplier
+        return limit(scale_by(product, a.scale.astype(np.float64) * b.scale / y.scale), y, finish, numerics)
+    steps = product.astype(np.float32) * (a.scale * b.scale / y.scale)
     if numerics == "xnnpack":
         return round_and_limit(steps, y, finish)
     return _round_stored(steps + y.zero_point.astype(np.float32), y, finish)

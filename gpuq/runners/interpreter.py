@@ -1,12 +1,15 @@
 """Runs a plan's kernels on CPU tensors, in Triton's interpreter."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle
+from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gpuq.plans.steps import Const, Descriptor, Launch, Multiple
@@ -23,8 +26,30 @@ class Runner:
     def __call__(self, slots: list[Any]) -> None:
         for step in self.launches:
             args = [arg.value if isinstance(arg, Const) else _argument(arg, slots) for arg in step.args]
-            with _TURN, np.errstate(all="ignore"):
+            with _TURN, _without_overhead(), np.errstate(all="ignore"):
                 step.kernel[step.grid](*args)
+
+
+@contextmanager
+def _without_overhead() -> Iterator[None]:
+    """Skip two chores that take most of the interpreter's time and change no value.
+
+    It patches the language again for each helper call, and repeats each integer operation in 64 bits for
+    an overflow check that is off.
+    """
+    builder, patch, seen = interpreter.interpreter_builder, interpreter._patch_lang, set()
+    options = builder.options
+
+    def once_per_module(function: Any) -> Any:
+        if function.__module__ not in seen:
+            seen.add(function.__module__)
+            return patch(function)
+
+    interpreter._patch_lang, builder.options = once_per_module, replace(options, sanitize_overflow=False)
+    try:
+        yield
+    finally:
+        interpreter._patch_lang, builder.options = patch, options
 
 
 def _argument(arg: Any, slots: list[Any]) -> Any:
@@ -41,7 +66,7 @@ def _argument(arg: Any, slots: list[Any]) -> Any:
         case Multiple(value=value):
             return value
         case float():  # the interpreter would leave it a Python float, and compute with it in float64
-            return tl.tensor(TensorHandle(np.array([arg], np.float32), tl.float32), tl.float32)
+            return tl.tensor(interpreter.TensorHandle(np.array([arg], np.float32), tl.float32), tl.float32)
         case tuple():
             return tuple(_argument(item, slots) for item in arg)
     return arg.detach() if isinstance(arg, torch.Tensor) else arg

@@ -6,7 +6,7 @@ from typing import Any, Self
 from gpuq.ref import pointwise as ref
 from gpuq.ref.epilogue import Finish
 from gpuq.ref.values import Array
-from gpuq.spec import checks
+from gpuq.spec import as_uint8, checks
 from gpuq.spec.op import Op
 from gpuq.spec.operand import Operand, Params
 
@@ -20,6 +20,7 @@ class Binary(Op):
     b: Operand
     finish: Finish
     numerics: str
+    as_uint8: bool
 
     in_place = (0, 1)
     ranked_operands = 2
@@ -41,16 +42,17 @@ class Add(Binary):
     def check(cls, operands: list[Any], y: Params | None, options: tuple[Any, ...]) -> Self:
         sign, channels_last, activation, clamp, numerics = options
         a, b, y = checks.quantized("a", operands[0]), checks.quantized("b", operands[1]), checks.result(y)
+        numerics, lifted = as_uint8.split(numerics, a.dtype, b.dtype, y.dtype)
         shape, finish = checks.broadcast(a=a, b=b), checks.finish(activation, clamp, y.dtype, numerics)
         if checks.numerics(numerics) == "xnnpack":
             _check_ratios(y, a=a, b=b)
         if sign == 1 and _repeats_innermost(a.shape, shape, channels_last):
-            return cls(shape, y.dtype, y, b, a, finish, numerics, (1, 1), True)
-        return cls(shape, y.dtype, y, a, b, finish, numerics, (1, sign), False)
+            return cls(shape, y.dtype, y, b, a, finish, numerics, lifted, (1, 1), True)
+        return cls(shape, y.dtype, y, a, b, finish, numerics, lifted, (1, sign), False)
 
     def reference(self, operands: list[Any], y: Any) -> Array:
         a, b = reversed(operands) if self.swapped else operands
-        return ref.add(a, b, y, self.signs, self.finish, self.numerics)
+        return as_uint8.evaluate(self.as_uint8, ref.add, a, b, y, self.signs, self.finish, self.numerics)
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,12 @@ class Mul(Binary):
     def check(cls, operands: list[Any], y: Params | None, options: tuple[Any, ...]) -> Self:
         activation, clamp, numerics = options
         a, b, y = checks.quantized("a", operands[0]), checks.quantized("b", operands[1]), checks.result(y)
+        numerics, lifted = as_uint8.split(numerics, a.dtype, b.dtype, y.dtype)
         finish = checks.finish(activation, clamp, y.dtype, numerics)
-        return cls(checks.broadcast(a=a, b=b), y.dtype, y, a, b, finish, checks.numerics(numerics))
+        return cls(checks.broadcast(a=a, b=b), y.dtype, y, a, b, finish, checks.numerics(numerics), lifted)
 
     def reference(self, operands: list[Any], y: Any) -> Array:
-        return ref.mul(operands[0], operands[1], y, self.finish, self.numerics)
+        return as_uint8.evaluate(self.as_uint8, ref.mul, *operands, y, self.finish, self.numerics)
 
 
 @dataclass(frozen=True)
@@ -137,5 +140,6 @@ def _check_ratios(y: Params, **operands: Operand) -> None:
             and scale / y.scale >= _XNNPACK_RATIO_LIMIT
         ):
             raise ValueError(
-                f"numerics 'xnnpack' needs {name}'s scale below 2**20 times the result's, got {scale} and {y.scale}"
+                f"numerics 'xnnpack' needs {name}'s scale below 2**20 times the result's, "
+                f"got {scale} and {y.scale}"
             )

@@ -7,7 +7,7 @@ from typing import Any, Self
 from gpuq.ref import pool as ref
 from gpuq.ref.values import Array
 from gpuq.ref.window import Window
-from gpuq.spec import checks, window
+from gpuq.spec import as_uint8, checks, window
 from gpuq.spec.op import Op
 from gpuq.spec.operand import Operand, Params, dense_strides
 
@@ -18,6 +18,7 @@ class Pool(Op):
 
     x: Operand
     formula: str
+    as_uint8: bool
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -36,7 +37,7 @@ class MaxPool(Pool):
     def check(cls, operands: list[Any], y: Params | None, options: tuple[Any, ...]) -> Self:
         x = _input(operands[0])
         shape, geometry = _slide(x, *options)
-        return cls(shape, x.dtype, None, x, "max", geometry)
+        return cls(shape, x.dtype, None, x, "max", False, geometry)
 
     def reference(self, operands: list[Any], y: Any) -> Array:
         return ref.max_pool(operands[0], self.shape[2:], self.window)
@@ -58,14 +59,24 @@ class AvgPool(Pool):
     def check(cls, operands: list[Any], y: Params | None, options: tuple[Any, ...]) -> Self:
         rank, kernel, stride, padding, ceil_mode, count_padding, numerics = options
         x = _input(operands[0])
+        numerics, lifted = as_uint8.split(numerics, x.dtype, (y or x).dtype)
         shape, geometry = _slide(x, rank, kernel, stride, padding, 1, ceil_mode)
         whole_image = geometry.kernel == x.shape[2:] and not any(map(any, geometry.padding))
         formula = "stored_half_even" if numerics == "ngraph" else _formula(x, y, numerics, whole_image)
-        return cls(shape, (y or x).dtype, y or x.params, x, formula, geometry, bool(count_padding))
+        return cls(shape, (y or x).dtype, y or x.params, x, formula, lifted, geometry, bool(count_padding))
 
     def reference(self, operands: list[Any], y: Any) -> Array:
         x = operands[0]
-        return ref.avg_pool(x, y or x.params, self.shape[2:], self.window, self.count_padding, self.formula)
+        return as_uint8.evaluate(
+            self.as_uint8,
+            ref.avg_pool,
+            x,
+            y or x.params,
+            self.shape[2:],
+            self.window,
+            self.count_padding,
+            self.formula,
+        )
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,7 @@ class AdaptiveAvgPool(Pool):
     def check(cls, operands: list[Any], y: Params | None, options: tuple[Any, ...]) -> Self:
         rank, size, is_mean, numerics = options
         x = _input(operands[0])
+        numerics, lifted = as_uint8.split(numerics, x.dtype, (y or x).dtype)
         if rank is None:
             rank = min(max(len(x.shape) - 2, 1), 3)
         kept = window.image("x", x, rank)
@@ -87,10 +99,17 @@ class AdaptiveAvgPool(Pool):
         formula = _formula(x, y, numerics, whole_image=prod(size) == 1)
         if is_mean and numerics != "onnx":
             formula = "fixed_point" if numerics == "tflite" else "xnnpack_mean"
-        return cls((*x.shape[:2], *size), (y or x).dtype, y or x.params, x, formula)
+        return cls((*x.shape[:2], *size), (y or x).dtype, y or x.params, x, formula, lifted)
 
     def reference(self, operands: list[Any], y: Any) -> Array:
-        return ref.adaptive_avg_pool(operands[0], y or operands[0].params, self.shape[2:], self.formula)
+        return as_uint8.evaluate(
+            self.as_uint8,
+            ref.adaptive_avg_pool,
+            operands[0],
+            y or operands[0].params,
+            self.shape[2:],
+            self.formula,
+        )
 
 
 def _input(value: Any) -> Operand:

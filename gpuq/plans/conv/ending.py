@@ -75,7 +75,7 @@ def _fold(
         weight_scale = builder.keep(key, lambda: weights.per_output(scales, arrangement))
     # The tensor cores get uint8 less 128.
     shift = 0 if layer.depthwise else RANGES[x.dtype][0] + 128
-    checks_bias = checks_bias and spec.bias is not None and spec.bias.dtype.is_floating_point
+    checks_bias = checks_bias and spec.bias is not None
     return launch(
         fold,
         [folded.shape[1] // weights.WIDEST_TILE],
@@ -95,6 +95,7 @@ def _fold(
         F=Folding(
             formula(spec),
             (varies(x.scale), varies(x.zero_point), scale_varies, varies(y.scale)),
+            RANGES[x.dtype][0],
             checks_bias,
         ),
         BLOCK=weights.WIDEST_TILE,

@@ -84,7 +84,7 @@ class Layer:
 
     def typical(self) -> "Layer":
         """The layer whose configuration this one shares."""
-        return replace(self, batch=min(BATCHES, key=lambda batch: abs(log(batch / self.batch))))
+        return replace(self, batch=nearest_batch(self.batch))
 
     @property
     def key(self) -> str:
@@ -106,8 +106,12 @@ class Layer:
             self.ending: self.ending != "plain",
             "phase": self.scatter is not None,
         }
-        shape = f"n{self.typical().batch} {sizes(self.out_size)} c{self.depth}>{self.width}"
+        shape = f"n{nearest_batch(self.batch)} {sizes(self.out_size)} c{self.depth}>{self.width}"
         return " ".join([shape, f"k{sizes(s.kernel)} s{sizes(s.stride)}", *filter(flags.get, flags)])
+
+
+def nearest_batch(batch: int) -> int:
+    return min(BATCHES, key=lambda typical: abs(log(typical / batch)))
 
 
 def formula(spec: Weighted) -> str:
@@ -155,9 +159,9 @@ def layers(spec: Weighted, centered_fits_int8: bool) -> list[Layer]:
         return [replace(layer, staging="none" if in_rows else "rows")]
 
     layer = replace(layer, weight_zero_points=not centered_fits_int8, unsigned=RANGES[x.params.dtype][0] == 0)
-    if isinstance(spec, Conv) and len(layer.in_size) == 2 and x.shape[1] <= 4 and spec.groups == 1:
-        if not layer.slide.spread:
-            return [_on_cells(layer)]
+    is_image = isinstance(spec, Conv) and len(layer.in_size) == 2 and x.shape[1] <= 4
+    if is_image and spec.groups == 1 and not layer.slide.spread:
+        return [_on_cells(layer)]
     layer = _staged(_merged(layer), x)
     parts = _phases(layer) if isinstance(spec, ConvTranspose) else [layer]
     fill = "zero" if x.params.zero_point == 0 else "row"

@@ -86,7 +86,6 @@ def _gemm(layer: Layer, config: Config, x: Operand, shared: dict[str, Any], buil
         config.block_k,
         tiles.steps(layer, config),
         config.split_k,
-        config.stages,
         index,
     )
     shared |= {

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from itertools import product
 from math import prod
 
 from gpuq.gpus import Gpu
 from gpuq.kernels import INTERPRETED
 from gpuq.plans.config import Config
-from gpuq.plans.conv.layer import Layer
+from gpuq.plans.conv.layer import Layer, nearest_batch
 from gpuq.plans.steps import cdiv, power_of_two
 from gpuq.spec.operand import VECTOR
 
@@ -30,11 +31,15 @@ def steps(layer: Layer, config: Config) -> int:
 
 def box(layer: Layer, block_m: int) -> tuple[int, int, int]:
     """The (images, rows, columns) of a TMA tile: the box that wastes least, and then the squarest."""
+    return _best_box((nearest_batch(layer.batch), *layer.out_size), block_m)
+
+
+@lru_cache(maxsize=1024)
+def _best_box(size: tuple[int, ...], block_m: int) -> tuple[int, int, int]:
     sides = [2**power for power in range(block_m.bit_length())]
     boxes = [
         (block_m // (tall * wide), tall, wide) for tall in sides for wide in sides if tall * wide <= block_m
     ]
-    size = (layer.typical().batch, *layer.out_size)
     return min(boxes, key=lambda box: (prod(map(cdiv, size, box)), box[0], abs(box[1] - box[2])))
 
 
@@ -77,7 +82,7 @@ def shared_memory(layer: Layer, config: Config) -> int:
     weights = (config.block_n + 16 * layer.weight_zero_points) * config.block_k
     ending = outputs * (4 if layer.ending == "exact" or config.split_k > 1 else 1)
     if config.persistent:
-        in_flight = steps(layer, config) * inputs + outputs * layer.has_residual
+        in_flight = steps(layer, config) * inputs
         return steps(layer, config) * weights + config.stages * in_flight + ending
     return max(min(config.stages, steps(layer, config) + 1) * (inputs + weights) + inputs, ending)
 
@@ -189,9 +194,8 @@ def with_ptx(layer: Layer, config: Config, gpu: Gpu) -> list[Config]:
 
 def _depthwise_candidates(layer: Layer) -> Iterator[Config]:
     for block_n, per_thread, height in product((16, 32, 64, 128), (4, 8, 16), (1, 2, 4, 8)):
-        if block_n < 2 * layer.channels or block_n == 16:
-            if height < 2 * layer.out_size[0]:
-                yield Config("depthwise", 128 * per_thread // block_n, block_n, height, warps=4, stages=1)
+        if block_n <= max(power_of_two(layer.channels), 16) and height < 2 * layer.out_size[0]:
+            yield Config("depthwise", 128 * per_thread // block_n, block_n, height, warps=4, stages=1)
 
 
 def _dot_candidates(layer: Layer, gpu: Gpu) -> Iterator[Config]:

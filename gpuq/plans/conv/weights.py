@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import pad
 
 from gpuq.kernels.gemm import ONES_ROWS
-from gpuq.packing import PackedWeight
+from gpuq.packing import PackedWeight, signed_sums
 from gpuq.plans.conv.layer import Arrangement, Layer
 from gpuq.plans.steps import cdiv
 from gpuq.quant import RANGES
@@ -19,16 +19,14 @@ def channel_pitch(channels: int) -> int:
 
 def filters(packed: PackedWeight, arrangement: Arrangement) -> torch.Tensor:
     """The centered weight of the equivalent ordinary convolution: int16 (out, in / groups, *kernel)."""
-    weight = packed.centered()
+    weight = packed.centered(arrangement.transposed_groups)
     if arrangement.transposed_groups:
-        weight = weight.unflatten(0, (arrangement.transposed_groups, -1)).transpose(1, 2).flatten(0, 1)
         weight = weight.flip(*range(2, weight.dim()))
     return weight[:, :, *(slice(first, None, step) for first, step in arrangement.phase)]
 
 
 def sums(packed: PackedWeight, arrangement: Arrangement) -> torch.Tensor:
-    """Each output channel's sum of centered weights."""
-    return filters(packed, arrangement).flatten(1).sum(1, dtype=torch.int32)
+    return signed_sums(filters(packed, arrangement))
 
 
 def per_output(values: torch.Tensor, arrangement: Arrangement) -> torch.Tensor:

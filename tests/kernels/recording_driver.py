@@ -1,0 +1,88 @@
+"""Sends the sample's launches through gpuq's CUDA runner and Triton's launcher, and checks what arrives."""
+
+import ctypes
+import os
+import re
+import struct
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+
+from gpuq.plans.steps import Const, Descriptor, Multiple
+from gpuq.runners import cuda
+from gpuq.runners.compiler import compile_launch
+from gpuq.spec.operand import Operand
+from tests.kernels import sample
+from tests.kernels.test_compile import planned
+
+STREAM = 0x5EED0
+SLOTS = [torch.empty(64, dtype=torch.int8) for _ in range(64)]
+
+
+def expected_bytes(arg):
+    """The kernel parameters that one argument becomes."""
+    match arg:
+        case Const() | None:
+            return []
+        case tuple():
+            return [part for item in arg for part in expected_bytes(item)]
+        case Operand():
+            return [struct.pack("Q", SLOTS[arg.slot].data_ptr() + arg.offset * arg.dtype.itemsize)]
+        case torch.Tensor():
+            return [struct.pack("Q", arg.data_ptr())]
+        case Descriptor():
+            return (
+                expected_bytes(arg.base)
+                + expected_bytes(arg.shape)
+                + [struct.pack("q", n) for n in arg.strides]
+            )
+        case Multiple():
+            return expected_bytes(arg.value)
+    return [struct.pack("f" if isinstance(arg, float) else "i", arg)]
+
+
+def check(step, driver):
+    expected, seen = expected_bytes(step.args), []
+
+    @ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_uint), ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
+    def record(dims, stream, params):
+        seen.append(
+            (dims[:4], stream, [ctypes.string_at(params[i], len(part)) for i, part in enumerate(expected)])
+        )
+
+    ctypes.c_void_p.in_dll(driver, "on_launch").value = ctypes.cast(record, ctypes.c_void_p).value
+    cuda.Runner([step], 0, 90, [])(SLOTS)
+    assert seen == [([*step.grid, 32 * step.warps], STREAM, expected)], step.name
+    # The compiled kernel takes just these, and two scratch pointers that Triton adds.
+    entry = re.search(r"\.entry \w+\((.*?)\)", compile_launch(step, 90, 0).asm["ptx"], re.S)[1]
+    sizes = [
+        int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", entry.replace(".align 64 .b8", ".b64"))
+    ]
+    assert sizes == [*map(len, expected), 8, 8], step.name
+
+
+def main(folder):
+    os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
+    sys.setdlopenflags(os.RTLD_LAZY)  # the stand-in has only what a launch calls
+    driver = ctypes.CDLL(str(folder / "libcuda.so.1"), ctypes.RTLD_GLOBAL)
+    steps = planned(list(sample.calls("cpu", 90)), 90)
+    active = triton.backends.backends["nvidia"].driver()
+    active.get_current_device, active.get_device_capability = lambda: 0, lambda device: (9, 0)
+    triton.runtime.driver.set_active(active)
+    with (
+        mock.patch("torch.cuda.device", nullcontext),
+        mock.patch("torch.cuda.is_current_stream_capturing", lambda: False),
+        mock.patch("torch._C._cuda_getDevice", lambda: 0),
+        mock.patch("torch._C._cuda_getCurrentRawStream", lambda device: STREAM),
+    ):
+        for step in steps:
+            check(step, driver)
+    print(len(steps))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,98 @@
+"""What can be known of the GPU path without a GPU. Each check runs in a process that does not interpret."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import gpuq
+from gpuq import Config, QParams, QTensor, gpus, launch
+from gpuq.runners.compiler import compile_launch
+from tests.kernels import sample
+from tests.support import ROOT, random_q, run_python
+
+TENSOR_CORE_PTX = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma", 120: "mma.sync"}
+
+
+def planned(calls, capability):
+    with launch.dry_run(gpus.typical(f"sm{capability}")) as dry:
+        for call in calls:
+            call()
+    return [step for plan, _ in dry.calls for step in plan.launches]
+
+
+def forms_that_the_interpreter_skips():
+    x, weight = (
+        random_q((2, 64, 9, 9), device="cpu", channels_last=True),
+        random_q((64, 64, 3, 3), device="cpu"),
+    )
+    for y in (QParams(0.5, 3), QParams(0.5, 3, torch.uint8)):
+        config = Config("gemm", 64, 64, 64, ptx=True)
+        yield lambda y=y, config=config: gpuq.conv2d(x, weight, qparams=y, activation="relu6", config=config)
+    huge = QTensor(torch.empty(2**31 + 64, dtype=torch.int8).as_strided(x.shape, (2**31, 1, 0, 0)), x.qparams)
+    yield lambda: gpuq.add(huge, huge, qparams=x.qparams)
+
+
+def compile_sample(capability):
+    steps = planned([*sample.calls("cpu", capability), *forms_that_the_interpreter_skips()], capability)
+    report = []
+    for step in steps:
+        compiled = compile_launch(step, capability)
+        ptx = compiled.asm["ptx"]
+        report.append(
+            {
+                "name": step.name,
+                "uses_tensor_cores": TENSOR_CORE_PTX[capability] in ptx,
+                "multiplies": step.multiplies,
+                "inexact": re.findall(r"\b(?:div\.(?:approx|full)|rcp\.approx)\S*", ptx),
+                "shared": compiled.metadata.shared,
+            }
+        )
+    print(json.dumps(report))
+
+
+@pytest.mark.parametrize("capability", TENSOR_CORE_PTX)
+def test_every_kernel_compiles(capability):
+    done = run_python("-m", __name__, capability, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    for kernel in report:
+        assert kernel["uses_tensor_cores"] == (kernel["multiplies"] > 0), kernel
+        assert not kernel["inexact"], kernel
+        assert kernel["shared"] <= gpus.typical(f"sm{capability}").shared_memory, kernel
+    assert {kernel["name"] for kernel in report} >= launched_kernels() - (
+        {"conv_tma"} if capability < 90 else set()
+    )
+
+
+def launched_kernels():
+    """The names that planners hand to `launch`."""
+    sources = " ".join(path.read_text() for path in (ROOT / "gpuq" / "plans").rglob("*.py"))
+    return set(re.findall(r"[^_]\blaunch\(\s*(\w+),", sources))
+
+
+def test_the_sample_runs_every_kernel():
+    names = {step.name for step in sample.run()}
+    assert names | {"conv_tma"} >= launched_kernels() > {"conv_gemm", "stream"}
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="Triton's launcher needs a C compiler")
+def test_arguments_reach_the_driver(tmp_path):
+    """Triton's real launcher, on a stand-in for the CUDA driver that only records."""
+    source = Path(__file__).with_name("recording_driver.c")
+    subprocess.run(
+        ["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so.1", source],
+        check=True,
+    )
+    done = run_python("-m", "tests.kernels.recording_driver", tmp_path, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) > 30
+
+
+if __name__ == "__main__":
+    compile_sample(int(sys.argv[1]))
