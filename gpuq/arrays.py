@@ -34,8 +34,10 @@ def can_view(array: Any) -> bool:
 
 def to_tensor(array: Any) -> torch.Tensor:
     """A view of the array where torch can have one, and otherwise a copy."""
-    if array.dtype.kind not in "iuf":
-        raise TypeError(f"an array must hold integers or floats, got dtype {array.dtype}")
+    if array.dtype.kind not in "iuf" or array.dtype.itemsize > 8:
+        raise TypeError(f"an array must hold integers or floats of up to 64 bits, got dtype {array.dtype}")
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask: pass array.filled(value)")
     if isinstance(array, np.generic):
         array = np.array(array)
     if not can_view(array):
@@ -53,19 +55,14 @@ def to_array(tensor: torch.Tensor, like: Any) -> Any:
 @contextmanager
 def on_stream_of(array: Any) -> Iterator[None]:
     """Torch's work goes to CuPy's current stream, which orders it and the reuse of its memory."""
-    device = array.device.id
-    with array.device:
-        pointer = sys.modules["cupy"].cuda.get_current_stream().ptr
-    ours = torch.cuda.current_stream(device)
-    if pointer == ours.cuda_stream:
-        yield
-        return
-    theirs = torch.cuda.ExternalStream(pointer, device) if pointer else torch.cuda.default_stream(device)
-    with torch.cuda.stream(theirs):
-        # Operands may be tensors too. A capture cannot wait for work outside it.
-        joined = not torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(array.device.id):
+        ours, pointer = torch.cuda.current_stream(), sys.modules["cupy"].cuda.get_current_stream().ptr
+        theirs = torch.cuda.ExternalStream(pointer) if pointer else torch.cuda.default_stream()
+        with torch.cuda.stream(theirs):
+            # Operands may be tensors too. A capture cannot wait for work outside it.
+            joined = pointer != ours.cuda_stream and not torch.cuda.is_current_stream_capturing()
+            if joined:
+                theirs.wait_stream(ours)
+            yield
         if joined:
-            theirs.wait_stream(ours)
-        yield
-    if joined:
-        ours.wait_stream(theirs)
+            ours.wait_stream(theirs)

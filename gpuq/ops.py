@@ -5,19 +5,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
 from gpuq import arrays, launch, traced
-from gpuq.packing import PackedWeight
+from gpuq.packing import PackedWeight, pack
 from gpuq.plans.config import Config
 from gpuq.quant import QParams, QTensor, as_torch
 from gpuq.spec.op import Op
 
 
+# After a graph break, torch.compile would try to compile these, and all they call, frame by frame.
+# This does what `torch.compiler.disable` does, without its import of the compiler or its time per call.
+_NEVER = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
+for _function in (launch.call, pack, PackedWeight.__init__, arrays.to_tensor, arrays.to_array):
+    eval_frame.set_code_exec_strategy(_function.__code__, _NEVER)
+
+
 def is_traced() -> bool:
-    """Whether torch.compile, torch.jit.trace or a dispatch mode (torch.export, fake tensors) is watching."""
-    return bool(is_dynamo_compiling() or _len_torch_dispatch_stack() or _get_tracing_state())
+    """Whether torch.compile or a dispatch mode (torch.export, fake tensors) is watching."""
+    if is_dynamo_compiling() or _len_torch_dispatch_stack():
+        return True
+    if _is_tracing():  # it would record the allocation of each result, and nothing else
+        raise RuntimeError("torch.jit.trace cannot record gpuq's ops: use torch.export or torch.compile")
+    return False
 
 
 def call(

@@ -215,6 +215,9 @@ def static(number: Any) -> Any:
 
 def _checked_form(name: str, value: Any, dtype: torch.dtype) -> Any:
     floating = name == "scale"
+    kind = float if floating else int
+    if isinstance(value, kind) and not isinstance(value, bool):
+        return static(kind(value))
     if not isinstance(value, (float, int, tuple, list, torch.Tensor)) and arrays.is_cupy(value):
         value = arrays.to_tensor(value)
     if (
@@ -236,7 +239,7 @@ def _checked_form(name: str, value: Any, dtype: torch.dtype) -> Any:
         if isinstance(number, bool) or not isinstance(number, kinds):
             wanted = "a number" if floating else "an integer"
             raise TypeError(f"{name} must be {wanted}, a sequence of them or a tensor, got {number!r}")
-    numbers = [float(number) if floating else int(number) for number in numbers]
+    numbers = [kind(number) for number in numbers]
     if torch.compiler.is_dynamo_compiling():
         numbers = [static(number) for number in numbers]
     return numbers[0] if len(numbers) == 1 else tuple(numbers)
@@ -257,17 +260,19 @@ def _fill(
     axis: int | None,
     text: str | None = None,
 ) -> QParams:
-    constant = [isinstance(value, _CONSTANTS) for value in (scale, zero_point)]
+    fixed_scale, fixed_zero_point = isinstance(scale, _CONSTANTS), isinstance(zero_point, _CONSTANTS)
     if text is None:
-        numbers = (scale if constant[0] else None, zero_point if constant[1] else None)
+        numbers = (scale if fixed_scale else None, zero_point if fixed_zero_point else None)
         text = repr((*numbers, _DTYPE_NAMES[dtype], axis))
+    channels = 1 if axis is None else _count(zero_point if _count(scale) == 1 else scale)
+    leaves = (() if fixed_scale else (scale,)) + (() if fixed_zero_point else (zero_point,))
     put = object.__setattr__
     put(qparams, "scale", scale)
     put(qparams, "zero_point", zero_point)
     put(qparams, "dtype", dtype)
     put(qparams, "axis", axis)
-    put(qparams, "channels", _count(zero_point) if _count(scale) == 1 else _count(scale))
-    put(qparams, "leaves", (() if constant[0] else (scale,)) + (() if constant[1] else (zero_point,)))
+    put(qparams, "channels", channels)
+    put(qparams, "leaves", leaves)
     put(qparams, "text", text)
     return qparams
 
@@ -286,16 +291,16 @@ def _numbers(text: str, kind: type) -> Any:
 
 
 def _count(value: Any) -> int:
-    if isinstance(value, torch.Tensor):
-        return value.numel()
-    return len(value) if isinstance(value, tuple) else 1
+    if isinstance(value, _CONSTANTS):
+        return len(value) if isinstance(value, tuple) else 1
+    return value.numel() if isinstance(value, torch.Tensor) else 1
 
 
 def _host_values(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        has_values = not torch.compiler.is_compiling() and type(value) in (torch.Tensor, torch.nn.Parameter)
-        return value.flatten().tolist() if has_values and value.is_cpu else ()
-    return value if isinstance(value, tuple) else (value,)
+    if isinstance(value, _CONSTANTS):
+        return value if isinstance(value, tuple) else (value,)
+    has_values = not torch.compiler.is_compiling() and type(value) in (torch.Tensor, torch.nn.Parameter)
+    return value.flatten().tolist() if has_values and value.is_cpu else ()
 
 
 def _key(value: Any) -> Hashable:
@@ -334,3 +339,4 @@ pytree.register_pytree_node(
     serialized_type_name="gpuq.QTensor",
     flatten_with_keys_fn=_flatten_with_keys,
 )
+torch.serialization.add_safe_globals([QTensor, QParams])  # for `torch.load`, and a program's example inputs

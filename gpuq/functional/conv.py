@@ -15,8 +15,9 @@ from gpuq.spec.conv import Conv, ConvTranspose, Linear, Weighted
 
 Weight = QTensor | PackedWeight
 
-# The parameters of the int32 sums that each weight last gave, and what they depend on.
-_last_sums: WeakKeyDictionary[PackedWeight, tuple[Any, QParams]] = WeakKeyDictionary()
+# The parameters of each weight's int32 sums. None is dropped, since a CUDA graph may read its scales.
+_known_sums: WeakKeyDictionary[PackedWeight, dict[Any, QParams]] = WeakKeyDictionary()
+_MOST_KNOWN_SUMS = 64
 
 
 def _conv(
@@ -119,14 +120,12 @@ def _weighted(
 
 def _sum_qparams(x: QParams, packed: Any, axis: int, transposed_groups: int) -> QParams:
     if not is_traced() and not isinstance(x.scale, torch.Tensor):
-        key, last = (x.key, axis, transposed_groups), _last_sums.get(packed)
-        if last is None or last[0] != key:
-            scales = packed.sum_scales(x.scale, transposed_groups)
-            last = _last_sums[packed] = (
-                key,
-                QParams(scales, 0, torch.int32, axis if len(scales) > 1 else None),
-            )
-        return last[1]
+        key, known = (x.key, axis, transposed_groups), _known_sums.setdefault(packed, {})
+        if key in known:
+            return known[key]
+        scales = packed.sum_scales(x.scale, transposed_groups)
+        sums = QParams(scales, 0, torch.int32, axis if len(scales) > 1 else None)
+        return known.setdefault(key, sums) if len(known) < _MOST_KNOWN_SUMS else sums
     weight = packed.weight
     x_scale, weight_scale = _scales(x, weight.device), _scales(weight.qparams, weight.device)
     if len(x_scale) > 1:

@@ -16,7 +16,7 @@ class Layer(Module):
 
     function: ClassVar[Callable[..., Any]]
     __signature__: ClassVar[Signature]
-    _names: ClassVar[tuple[str, ...]]
+    _arguments: dict[str, Any]  # the same attributes, ready to pass
 
     def __init_subclass__(cls, function: Callable[..., Any] | None = None, inputs: int = 1) -> None:
         super().__init_subclass__()
@@ -25,7 +25,6 @@ class Layer(Module):
             # The first may come by position, as in `Add(qparams)`, even where the function wants a keyword.
             held = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) if p is held[0] else p for p in held]
             cls.function, cls.__signature__ = function, Signature(held)
-            cls._names = tuple(p.name for p in held)
             cls.__doc__ = f"`gpuq.{function.__name__}` as a module.\n\n{function.__doc__}"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -37,14 +36,20 @@ class Layer(Module):
             leaf for value in arguments.values() if isinstance(value, QParams) for leaf in value.leaves
         ]
         super().__init__(tensors[0].device if tensors else "cpu")
-        vars(self).update(arguments)
+        self._arguments = {}
+        self._assign(arguments)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in self.__signature__.parameters:
+            self._arguments = self._arguments | {name: getattr(self, name)}
 
     def forward(self, *inputs: Any, out: Any = None) -> Any:
-        return type(self).function(*inputs, out=out, **{name: getattr(self, name) for name in self._names})
+        return type(self).function(*inputs, out=out, **self._arguments)
 
     def extra_repr(self) -> str:
         defaults = {p.name: p.default for p in self.__signature__.parameters.values()}
-        return ", ".join(describe_arguments({name: getattr(self, name) for name in self._names}, defaults))
+        return ", ".join(describe_arguments(self._arguments, defaults))
 
 
 def _held(value: Any) -> Any:

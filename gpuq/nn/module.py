@@ -29,16 +29,26 @@ class Module(torch.nn.Module):
     def device(self) -> torch.device:
         return self._place.device
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # State is no parameter, even in `layer.bias = float_layer.bias`.
+        if isinstance(value, torch.nn.Parameter) and name not in self._parameters and hasattr(self, name):
+            value = value.detach()
+        super().__setattr__(name, value)
+
     def _state(self) -> dict[str, Any]:
         kinds = (torch.Tensor, QParams, QTensor, PackedWeight)
         return {name: value for name, value in vars(self).items() if isinstance(value, kinds)}
+
+    def _assign(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
 
     def _tensors(self) -> Tensors:
         return {key: t for name, value in self._state().items() for key, t in _unpacked(name, value).items()}
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         device = _home(fn(self._place).device)
-        vars(self).update({name: _moved(value, device) for name, value in self._state().items()})
+        self._assign({name: _moved(value, device) for name, value in self._state().items()})
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Tensors, prefix: str, keep_vars: bool) -> None:
@@ -65,18 +75,19 @@ class Module(torch.nn.Module):
         )
         missing_keys += [key for key in ours if key not in state_dict]
         given = {key: state_dict[full] for full, key in ours.items() if full in state_dict}
-        if not given:
+        if present and not given:
             return
         try:
             for key, tensor in given.items():
                 _check_fit(key, tensor, present[key])
-            assigns = local_metadata.get("assign_to_params_buffers")
-            device = next(iter(given.values())).device if assigns else self.device
+            device = self.device
+            if local_metadata.get("assign_to_params_buffers"):
+                device = next((tensor.device for tensor in given.values()), _home(device))
             loaded = self._restored(present | given, _home(device))
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{prefix[:-1] or type(self).__name__}: {error}")
             return
-        vars(self).update({name: _written(getattr(self, name), value) for name, value in loaded.items()})
+        self._assign({name: _written(getattr(self, name), value) for name, value in loaded.items()})
         self._place = torch.empty_like(self._place, device=device)
 
     def _restored(self, tensors: Tensors, device: torch.device) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Weighted(Module):
     """
 
     twin: ClassVar[type[torch.nn.Module]]
+    weight_dims: ClassVar[int]
     geometry: ClassVar[tuple[str, ...]] = ()
     transposed: ClassVar[bool] = False
     groups = 1
@@ -84,10 +85,12 @@ class Weighted(Module):
         self.packed = self._pack(self.packed.weight, bias, self.input_qparams)
 
     def _pack(self, weight: QTensor, bias: torch.Tensor | None, x: QParams | None) -> PackedWeight:
+        if isinstance(weight, QTensor) and len(weight.shape) != self.weight_dims:
+            raise ValueError(
+                f"weight must have {self.weight_dims} dimensions, got shape {tuple(weight.shape)}"
+            )
         groups = self.groups if self.transposed else 1
-        return pack(
-            as_torch(weight), as_torch(bias), input_qparams=x, transposed=self.transposed, groups=groups
-        )
+        return pack(weight, bias, input_qparams=x, transposed=self.transposed, groups=groups)
 
     def _restored(self, tensors: Tensors, device: torch.device) -> dict[str, Any]:
         state = super()._restored(tensors, device)
@@ -204,7 +207,7 @@ class ConvTranspose(Weighted):
 
 
 class Linear(Weighted):
-    twin = torch.nn.Linear
+    twin, weight_dims = torch.nn.Linear, 2
 
     def forward(self, x: Any, residual: QTensor | None = None, *, out: Any = None) -> QTensor:
         return conv.linear(
@@ -221,27 +224,27 @@ class Linear(Weighted):
 
 
 class Conv1d(Conv):
-    function, twin = conv.conv1d, torch.nn.Conv1d
+    function, twin, weight_dims = conv.conv1d, torch.nn.Conv1d, 3
 
 
 class Conv2d(Conv):
-    function, twin = conv.conv2d, torch.nn.Conv2d
+    function, twin, weight_dims = conv.conv2d, torch.nn.Conv2d, 4
 
 
 class Conv3d(Conv):
-    function, twin = conv.conv3d, torch.nn.Conv3d
+    function, twin, weight_dims = conv.conv3d, torch.nn.Conv3d, 5
 
 
 class ConvTranspose1d(ConvTranspose):
-    function, twin = conv.conv_transpose1d, torch.nn.ConvTranspose1d
+    function, twin, weight_dims = conv.conv_transpose1d, torch.nn.ConvTranspose1d, 3
 
 
 class ConvTranspose2d(ConvTranspose):
-    function, twin = conv.conv_transpose2d, torch.nn.ConvTranspose2d
+    function, twin, weight_dims = conv.conv_transpose2d, torch.nn.ConvTranspose2d, 4
 
 
 class ConvTranspose3d(ConvTranspose):
-    function, twin = conv.conv_transpose3d, torch.nn.ConvTranspose3d
+    function, twin, weight_dims = conv.conv_transpose3d, torch.nn.ConvTranspose3d, 5
 
 
 def _symmetric(weight: torch.Tensor, bias: torch.Tensor | None, axis: int, x: QParams | None) -> QTensor:

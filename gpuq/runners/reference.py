@@ -1,5 +1,9 @@
-"""Runs an op's reference on the call's tensors."""
+"""Runs an op's reference on the call's tensors: on CuPy arrays for a GPU's, where CuPy is installed."""
 
+from contextlib import nullcontext
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -11,31 +15,47 @@ from gpuq.ref.values import Array, Params, Quantized
 from gpuq.spec.op import Op
 
 
+@cache
+def array_library(device_type: str) -> Any:
+    return import_module("cupy") if device_type == "cuda" and find_spec("cupy") else np
+
+
 def run(spec: Op, operands: tuple[Any, ...], qparams: QParams | None, out: torch.Tensor) -> None:
     if out.numel() == 0:
         return
-    y = None if qparams is None else _params(qparams, out.dim())
+    library = array_library(out.device.type)
+    convert = _Converter(library, torch.device("cpu") if library is np else out.device)
     # Saturation gives infinities and NaN a defined result, so they are no cause for a warning.
-    with np.errstate(all="ignore"):
-        result = spec.reference([_operand(value) for value in operands], y)
-    out.copy_(torch.from_numpy(np.asarray(result)).view(out.shape))
+    with np.errstate(all="ignore"), torch.cuda.device(out.device) if out.is_cuda else nullcontext():
+        y = None if qparams is None else convert.params(qparams, out.dim())
+        result = library.asarray(spec.reference([convert.operand(value) for value in operands], y))
+        out.copy_(torch.from_dlpack(result).view(out.shape))
+        if out.is_cuda:
+            torch.cuda.current_stream().synchronize()  # before CuPy, on its own stream, reuses the memory
 
 
-def _operand(value: Any) -> Any:
-    if isinstance(value, QTensor):
-        data, params = _array(value.data), _params(value.qparams, value.data.dim())
-        return (data, params) if value.data.is_floating_point() else Quantized(data, *params[:2])
-    return None if value is None else _array(value)
+class _Converter:
+    """Makes the reference's types, with arrays of `library` on `device`."""
 
+    def __init__(self, library: Any, device: torch.device) -> None:
+        self.library, self.device = library, device
 
-def _params(qparams: QParams, rank: int) -> Params:
-    def shaped(value: Any, dtype: type) -> Array:
-        values = np.asarray(_array(value) if isinstance(value, torch.Tensor) else value, dtype)
-        return values.reshape(() if values.size == 1 else channel_shape(qparams, rank))
+    def operand(self, value: Any) -> Any:
+        if isinstance(value, QTensor):
+            data, params = self.array(value.data), self.params(value.qparams, value.data.dim())
+            return (data, params) if value.data.is_floating_point() else Quantized(data, *params[:2])
+        return None if value is None else self.array(value)
 
-    dtype = np.dtype(str(qparams.dtype).removeprefix("torch."))
-    return Params(shaped(qparams.scale, np.float32), shaped(qparams.zero_point, np.int32), dtype)
+    def params(self, qparams: QParams, rank: int) -> Params:
+        def shaped(value: Any, dtype: type) -> Array:
+            values = self.library.asarray(
+                self.array(value) if isinstance(value, torch.Tensor) else value, dtype
+            )
+            return values.reshape(() if values.size == 1 else channel_shape(qparams, rank))
 
+        dtype = np.dtype(str(qparams.dtype).removeprefix("torch."))
+        return Params(shaped(qparams.scale, np.float32), shaped(qparams.zero_point, np.int32), dtype)
 
-def _array(tensor: torch.Tensor) -> Array:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    def array(self, tensor: torch.Tensor) -> Array:
+        dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+        return self.library.from_dlpack(tensor.detach().to(self.device, dtype).resolve_neg())

@@ -3,7 +3,7 @@
 import torch
 
 import gpuq
-from gpuq import QParams, QTensor
+from gpuq import QParams, QTensor, nn, ranges
 from tests.support import DEVICE, random_q
 
 Q, Y = QParams(0.03, 3), QParams(0.11, 130, torch.uint8)
@@ -64,6 +64,27 @@ CALLS = {
     "pad": lambda t: gpuq.pad(q(t), (1, 2, 0, -1), value=-0.5),
     "resize": lambda t: gpuq.resize(q(t), scale_factor=1.5, mode="bilinear"),
     "softmax": lambda t: gpuq.softmax(q(t), 1, qparams=QParams(1 / 256, -128)),
+    "ranges": lambda t: ranges.tf_dequantize(
+        *ranges.quantized_add(ranges.tf_quantize(t, (-2, 3)), q(t, Y).data, (-2, 3), (LIVE.scale, 9.0))
+    ),
+    "constant ranges": lambda t: ranges.tflite_quantize(t, (-1.0, 2.5)),
     "in place": in_place,
     "into slices": into_slices,
 }
+
+
+def network(seed=0):
+    """Floats in and out, through every kind of state that a module can hold."""
+    torch.manual_seed(seed)
+    hidden = QParams(0.02 + seed / 100, -seed)
+    norm = torch.nn.BatchNorm2d(8).eval()
+    torch.nn.init.normal_(norm.weight)
+    return torch.nn.Sequential(
+        nn.Conv2d.from_float(torch.nn.Conv2d(4, 8, 3), hidden, activation="relu", input_qparams=Q),
+        nn.Affine.from_float(norm, QParams(torch.rand(8) / 50 + 0.01, axis=1)),
+        nn.ConvTranspose2d.from_float(torch.nn.ConvTranspose2d(8, 8, 2, 2, groups=8), hidden),
+        nn.AvgPool2d(2, qparams=QParams(0.02 + seed / 100, -seed), numerics="tflite"),
+        nn.Lookup(random_q((256,), Y, seed, "cpu")),
+        nn.Linear.from_float(torch.nn.Linear(4, 3)),
+        nn.Dequantize(),
+    ).to(DEVICE)
