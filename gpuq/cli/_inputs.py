@@ -1,0 +1,102 @@
+"""The inputs of the commands that read photos or an .npy file."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from gpuq.cli._options import positive
+from gpuq.graph.model import Model
+from gpuq.inference import preprocessing
+from gpuq.inference.sources import Photos, Rows, Source, Unreadable
+from gpuq.terminal import printable
+
+# The exit status when the result was written, but without some unreadable inputs.
+INCOMPLETE = 3
+_IMAGE_OPTIONS = ("size", "mean", "std", "crop", "fit", "interpolation", "bgr")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs", metavar="INPUTS", type=Path, help="a folder of images, an image or an .npy file"
+    )
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    group = parser.add_argument_group(
+        "images", "A pixel becomes (pixel / 255 - MEAN) / STD. These default to what the model says."
+    )
+    group.add_argument("--size", type=positive, nargs="+", metavar="N", help="a side, or height and width")
+    group.add_argument("--mean", type=float, nargs="+", help="one number, or one for each channel")
+    group.add_argument("--std", type=float, nargs="+", help="likewise")
+    group.add_argument("--crop", type=float, help="the middle share of each side to keep, such as 0.875")
+    group.add_argument("--fit", choices=preprocessing.FITS, help="cut the longer side, or squeeze it")
+    group.add_argument("--interpolation", choices=preprocessing.INTERPOLATIONS)
+    group.add_argument("--bgr", action=argparse.BooleanOptionalAction, help="put blue first, as OpenCV does")
+
+
+def image_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields of a Preprocessing that the user gave."""
+    values = {name: value for name in _IMAGE_OPTIONS if (value := getattr(args, name)) is not None}
+    if values and is_array(args.inputs):
+        raise ValueError(f"--{next(iter(values))} is for images: an .npy file goes to the model as it is")
+    if len(values.get("size", ())) == 1:
+        values["size"] = values["size"] * 2
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+
+def is_array(path: Path) -> bool:
+    return path.suffix.lower() == ".npy" and not path.is_dir()
+
+
+def check_exists(path: Path) -> None:
+    if not path.exists():
+        raise FileNotFoundError(f"there is no file or folder {str(path)!r}")
+
+
+def check_paths(out: Path, inputs: Path, model: Path) -> None:
+    """Fail before the work, and not after it."""
+    check_exists(inputs)
+    if out.exists() and not out.is_file():
+        raise ValueError(f"--out must name a regular file, got {str(out)!r}")
+    if not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
+        raise ValueError(f"--out is in {str(out.parent)!r}, which is not a folder that can be written to")
+    if out.exists() and any(path.exists() and out.samefile(path) for path in (inputs, model)):
+        raise ValueError(f"--out would overwrite {str(out)!r}, which this command reads")
+
+
+def source_for(model: Model, args: argparse.Namespace, quiet: bool = False) -> Source:
+    if len(model.inputs) != 1:
+        raise ValueError(f"this command needs a model with one input, and this one has {len(model.inputs)}")
+    given = image_options(args)
+    if is_array(args.inputs):
+        return Rows(args.inputs, model.graph.inputs[0])
+    chosen, is_guess = preprocessing.for_model(model, **given)
+    source = photos(args.inputs, chosen, quiet)
+    if is_guess and not quiet:
+        note(f"the model does not say how pixels are scaled. Assuming: {chosen}")
+    return source
+
+
+def photos(path: Path, chosen: preprocessing.Preprocessing, quiet: bool = False) -> Photos:
+    from gpuq.inference import images
+
+    if not path.is_dir():
+        return Photos(path.parent, [path.name], chosen)
+    names, others = images.find(path)
+    if not names:
+        raise ValueError(f"there are no images in {str(path)!r}")
+    if others and not quiet:
+        note(
+            f"passing over {len(others)} of the files, such as {others[0]!r}, whose names are not an image's"
+        )
+    return Photos(path, names, chosen)
+
+
+def report(unreadable: list[Unreadable]) -> int:
+    for name, cause in unreadable:
+        note(f"cannot read {name!r}: {cause}")
+    return len(unreadable)
+
+
+def note(text: str) -> None:
+    print(f"gpuq: {printable(text)}", file=sys.stderr)

@@ -1,0 +1,30 @@
+"""Trained float models from timm, with the preprocessing that they were evaluated with."""
+
+import torch
+
+from gpuq.extras import require
+from gpuq.inference.preprocessing import Preprocessing
+
+
+def load(name: str) -> tuple[torch.nn.Module, Preprocessing]:
+    """`name` is as timm takes it: `resnet18.a1_in1k`, `hf-hub:OWNER/NAME` or `local-dir:FOLDER`."""
+    timm = require("timm", "timm", "Loading a model by its timm name")
+    if ":" not in name:
+        name = name.removeprefix("timm/")
+        if not timm.is_model(name):
+            raise ValueError(f"{name!r} is neither a file nor the name of a timm model")
+    try:
+        model = timm.create_model(name, pretrained=True).eval()
+    except Exception as error:  # the hub's client raises its own kinds
+        raise ValueError(f"cannot load the timm model {name!r}: {error}") from error
+    config = timm.data.resolve_model_data_config(model)
+    channels, *size = config["input_size"]
+    return model, Preprocessing(
+        tuple(size),
+        tuple(config["mean"]),
+        tuple(config["std"]),
+        config["crop_pct"],
+        config["crop_mode"],
+        config["interpolation"],
+        channels=channels,
+    )

@@ -1,0 +1,115 @@
+"""Writes results as they come, to a file that appears whole or not at all."""
+
+import csv
+import shutil
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import IO, Any
+
+import numpy as np
+
+from gpuq.terminal import printable
+
+FORMATS = (".csv", ".npy", ".npz")
+MAX_CSV_COLUMNS = 50_000
+
+
+class Results:
+    """Rows wait in nameless files beside `path`: memory stays flat, and a killed run leaves nothing."""
+
+    def __init__(self, path: Path, top: int | None, files: ExitStack) -> None:
+        self.path, self.top, self.count = path, top, 0
+        self._format, self._files = path.suffix.lower(), files
+        self._names = self._spool("w+", encoding="utf-8", errors="surrogateescape", newline="")
+        self._outputs: dict[str, tuple[IO[bytes], np.dtype, tuple[int, ...]]] = {}
+        self._longest_name = 1
+
+    def add(self, names: list[str], outputs: dict[str, np.ndarray]) -> None:
+        if not self._outputs:
+            self._check(outputs)
+            self._outputs = {key: (self._spool("w+b"), y.dtype, y.shape[1:]) for key, y in outputs.items()}
+        csv.writer(self._names).writerows([name] for name in names)
+        for key, y in outputs.items():
+            self._outputs[key][0].write(y.tobytes())
+        self._longest_name = max(self._longest_name, *map(len, names))
+        self.count += len(names)
+
+    def save(self, with_names: bool) -> None:
+        """An .npy file has no place for names, so `with_names` lists them in a text file beside it."""
+        if self._format == ".npy" and with_names:
+            with _replacing(names_file(self.path)) as partial, partial.open("w", encoding="utf-8") as text:
+                text.writelines(f"{printable(name)}\n" for name in self._read_names())
+        with _replacing(self.path) as partial:
+            {".csv": self._write_csv, ".npy": self._write_npy, ".npz": self._write_npz}[self._format](partial)
+
+    def _spool(self, mode: str, **options: Any) -> IO[Any]:
+        return self._files.enter_context(TemporaryFile(mode, dir=self.path.parent, **options))
+
+    def _check(self, outputs: dict[str, np.ndarray]) -> None:
+        if len(outputs) > 1 and self._format != ".npz":
+            raise ValueError(f"the model has {len(outputs)} outputs, so --out must be an .npz file")
+        row = next(iter(outputs.values()))[0]
+        too_wide = row.size > MAX_CSV_COLUMNS and not self.top
+        if self._format == ".csv" and (row.squeeze().ndim > 1 or too_wide):
+            raise ValueError(f"results of shape {row.shape} do not fit a CSV row: use an .npy or .npz file")
+
+    def _read_names(self) -> Iterator[str]:
+        self._names.seek(0)
+        return (row[0] for row in csv.reader(self._names))
+
+    def _copy_array(self, key: str, file: IO[bytes]) -> None:
+        spool, dtype, shape = self._outputs[key]
+        _write_header(file, dtype, (self.count, *shape))
+        spool.seek(0)
+        shutil.copyfileobj(spool, file)
+
+    def _write_npy(self, path: Path) -> None:
+        with path.open("wb") as file:
+            self._copy_array(next(iter(self._outputs)), file)
+
+    def _write_npz(self, path: Path) -> None:
+        with zipfile.ZipFile(path, "w") as archive:
+            with archive.open("inputs.npy", "w", force_zip64=True) as file:
+                dtype = np.dtype(f"U{self._longest_name}")
+                _write_header(file, dtype, (self.count,))
+                file.writelines(np.array(name, dtype).tobytes() for name in self._read_names())
+            for key in self._outputs:
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
+                    self._copy_array(key, file)
+
+    def _write_csv(self, path: Path) -> None:
+        spool, dtype, shape = next(iter(self._outputs.values()))
+        width = int(np.prod(shape))
+        if self.top:
+            ranks = range(1, min(self.top, width) + 1)
+            columns = [f"{column}_{rank}" for rank in ranks for column in ("class", "score")]
+        else:
+            columns = ["class", *(f"output_{index}" for index in range(width))]
+        spool.seek(0)
+        with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(["input", *columns])
+            for name in self._read_names():
+                row = np.frombuffer(spool.read(width * dtype.itemsize), dtype)
+                best = np.argsort(-row.astype(np.float64), kind="stable")[: self.top or 1]
+                cells = [cell for i in best for cell in (i, row[i])] if self.top else [best[0], *row]
+                # A spreadsheet would take these for formulas. With ./ in front they name the same file.
+                writer.writerow([f"./{name}" if name[0] in "=+-@\t\r" else name, *map(str, cells)])
+
+
+def names_file(path: Path) -> Path:
+    return path.with_suffix(".names.txt")
+
+
+def _write_header(file: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> None:
+    np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    with TemporaryDirectory(prefix=".gpuq-", dir=path.parent) as folder:
+        yield Path(folder, "partial")
+        Path(folder, "partial").replace(path)
