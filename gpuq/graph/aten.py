@@ -52,7 +52,7 @@ _REFUSED = re.compile(
 )
 
 
-def resolve(target: str) -> Callable[..., Any]:
+def resolve(target: str) -> Any:
     """The op for a name such as "gelu.default" or "aten.div.Tensor"."""
     match = re.fullmatch(r"(?:aten\.)?(\w+)\.(\w+)", target, re.ASCII)
     if match:
@@ -76,7 +76,7 @@ def is_allowed(target: str) -> bool:
 
 
 def call(*inputs: Any, target: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
-    return (resolve(target) if isinstance(target, str) else target)(*inputs, *args, **(kwargs or {}))
+    return target(*inputs, *args, **(kwargs or {}))
 
 
 def scalar(*, function: str, args: tuple[Any, ...]) -> Any:

@@ -106,7 +106,7 @@ def _watch(model: torch.nn.Module) -> list[tuple[dict[str, Any], str, Any, int |
 
 def _is_unchanged(watched: tuple[dict[str, Any], str, Any, int | None]) -> bool:
     holder, name, value, address = watched
-    return holder.get(name) is value and (address is None or value.data_ptr() == address)
+    return (address is None or value.data_ptr() == address) and holder.get(name) is value
 
 
 def _record(model: torch.nn.Module, example: tuple[torch.Tensor, ...], held: list[Any]) -> _Recording:

@@ -6,20 +6,27 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from gpuq.graph import aten
 from gpuq.graph.ir import Graph, Node, Ref, map_options
 from gpuq.graph.operators import form
 from gpuq.quant import QTensor
 
 
 def apply(node: Node, values: Mapping[str, Any], device: torch.device | str = "cpu") -> Any:
-    """One node's result. A device among its options stands for the device that the model is on."""
+    """One node's result."""
     inputs = [name and values[name] for name in node.inputs]
-    options = map_options(
-        node.options,
-        (Ref, torch.device),
-        lambda value: values[value.name] if isinstance(value, Ref) else torch.device(device),
-    )
+    options = map_options(options_on(node, torch.device(device)), Ref, lambda ref: values[ref.name])
     return form(node.op, inputs, options)(*inputs, **options)
+
+
+def options_on(node: Node, device: torch.device) -> dict[str, Any]:
+    """The options to call with. Whatever device they name or leave out, results are on the model's."""
+    options = map_options(node.options, torch.device, lambda _: device)
+    if node.op == "aten":
+        target = options["target"] = aten.resolve(options["target"])
+        if any(argument.name == "device" and argument.kwarg_only for argument in target._schema.arguments):
+            options["kwargs"] = {**options.get("kwargs", {}), "device": device}
+    return options
 
 
 def last_reads(nodes: Sequence[Node], kept: Sequence[str]) -> list[list[str]]:

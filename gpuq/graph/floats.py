@@ -207,7 +207,10 @@ def resize(
 
 
 def _sampling(size: tuple[int, ...], options: tuple[Any, ...]) -> tuple[tuple[Any, ...], float]:
-    image = QTensor(torch.empty((1, 1, *size), dtype=torch.int8, device="meta"), QParams(1.0))
+    # Unsigned, since TFLite places the samples of an int8 image in fixed point.
+    image = QTensor(
+        torch.empty((1, 1, *size), dtype=torch.uint8, device="meta"), QParams(1.0, 0, torch.uint8)
+    )
     spec: Any = check(Resize, (image,), None, options)
     return tuple(map(tuple, spec.axes)), spec.threshold
 

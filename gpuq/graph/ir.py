@@ -75,7 +75,7 @@ class Graph:
     outputs: Any = ()
 
     def __post_init__(self) -> None:
-        self._taken = {value.name for value in (*self.inputs, *self.nodes)} | set(self.constants)
+        self._taken = {*(x.name for x in self.inputs), *self.constants, *self.producers()}
         self._suffixes: dict[str, int] = defaultdict(int)
 
     def fresh(self, wanted: str) -> str:

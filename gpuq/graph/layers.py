@@ -39,4 +39,6 @@ def _layer(node: Node, values: dict[str, Any]) -> Layer:
         x, weight = (values[name].shape for name in node.reads[:2])
         multiplies = prod(x if node.op == "conv_transpose" else shape) * prod(weight[1:])
     op = node.options["target"].removeprefix("aten.").split(".")[0] if node.op == "aten" else node.op
+    if op in ("matmul", "mm", "bmm", "linear") and node.op == "aten":
+        multiplies = prod(shape) * values[node.reads[0]].shape[-1]
     return Layer(node.name, op, kind, shape, multiplies, node.fused, node.notes)

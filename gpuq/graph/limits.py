@@ -11,6 +11,8 @@ MAX_TENSOR_BYTES = 2**31
 MAX_MODEL_BYTES = 2**33
 MAX_RANK = 8
 MAX_NODES = 100_000
+# Of a value whose channels are listed one by one: for their scales, or for their order in memory.
+MAX_CHANNELS = 2**20
 
 
 def check_size(what: str, shape: Sequence[int], itemsize: int) -> None:
@@ -32,3 +34,8 @@ def check_value(what: str, value: Any) -> int:
     for tensor in tensors:
         check_size(what, tensor.shape, tensor.element_size())
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def check_file(size: int) -> None:
+    if size > MAX_MODEL_BYTES:
+        raise ValueError(f"the file has {size} bytes, and the limit is {MAX_MODEL_BYTES}")

@@ -80,8 +80,8 @@ def _view(function: Function) -> Operator:
     return Operator(views.on_quantized(function), function, is_view=True)
 
 
-_permute, _unsqueeze = map(views.on_quantized, (views.permute, views.unsqueeze))
-_flatten, _reshape = map(views.on_quantized, (views.flatten, views.reshape))
+_permute, _unsqueeze = views.on_quantized(views.permute), views.on_quantized(views.unsqueeze)
+_flatten, _reshape = views.on_quantized(views.flatten), views.on_quantized(views.reshape)
 _CONVS = (gpuq.conv1d, gpuq.conv2d, gpuq.conv3d)
 _TRANSPOSED_CONVS = (gpuq.conv_transpose1d, gpuq.conv_transpose2d, gpuq.conv_transpose3d)
 _MAX_POOLS = (gpuq.max_pool1d, gpuq.max_pool2d, gpuq.max_pool3d)

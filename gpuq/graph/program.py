@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 import gpuq
-from gpuq.graph import aten
-from gpuq.graph.evaluate import last_reads
+from gpuq.graph.evaluate import last_reads, options_on
 from gpuq.graph.infer import on_meta
 from gpuq.graph.ir import Graph, Node, Ref, map_options
 from gpuq.graph.lowering.concat import concat_in_place
@@ -103,12 +102,11 @@ class Binder:
             producer, reads = self.bind(options.pop("like"))
             return _Allocator(producer, self.device, **options), reads
         inputs, keywords = list(node.inputs), dict[str, Any]()
-        options = map_options(node.options, torch.device, lambda _: self.device)
+        options = options_on(node, self.device)
         # The values that `concat_in_place` adds are plain tensors.
         examples = [self.values.get(name or "") for name in inputs]
-        integer, result = is_integer(examples, options), self.values.get(node.name)
-        if node.op == "aten":
-            options["target"] = aten.resolve(options["target"])
+        integer = is_integer(examples, options)
+        function: Function
         if integer and node.op in WEIGHTED:
             function = partial(form(node.op, examples[:1], options), weight=self._pack(node))
             if node.input(3) is not None:
@@ -117,7 +115,7 @@ class Binder:
         elif node.op == "reinterpret":
             function = _relabel
         elif integer and OPERATORS[node.op].is_view:
-            function = partial(_view, OPERATORS[node.op].floating, result.qparams)  # type: ignore[union-attr]
+            function = partial(_view, form(node.op, (), options), self.values[node.name].qparams)
         else:
             function = form(node.op, examples, options)
         for key in list(options):

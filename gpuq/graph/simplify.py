@@ -72,7 +72,7 @@ def gather_shuffles(graph: Graph, values: dict[str, Any]) -> Graph:
             or values[node.name].shape != shape
         ):
             return node
-        if (grouped[0], grouped[1] * grouped[2]) != shape[:2]:
+        if (grouped[0], grouped[1] * grouped[2]) != shape[:2] or shape[1] > limits.MAX_CHANNELS:
             return node
         index = result.constant(torch.arange(shape[1]).view(grouped[1:3]).T.flatten(), f"{node.name}.index")
         values[index] = on_meta(result.constants[index])
@@ -97,7 +97,7 @@ def _merge_permutes(graph: Graph) -> Graph:
         if node.op == "permute" and first is not None and first.op == "permute":
             dims = tuple(first.options["dims"][dim] for dim in node.options["dims"])
             node = replace(node, inputs=first.inputs).with_options(dims=dims)
-        dims = tuple(node.options["dims"]) if node.op == "permute" else None
+        dims = tuple(node.options["dims"]) if node.op == "permute" else ()
         if node.op == "identity" or (dims and dims == tuple(range(len(dims)))):
             renames[node.name] = node.reads[0]
         else:

@@ -11,7 +11,9 @@ import safetensors.torch
 import torch
 
 from gpuq.graph import codec, limits
+from gpuq.graph.infer import infer
 from gpuq.graph.model import Model
+from gpuq.graph.validate import check_sizes
 
 FORMAT_VERSION = 1
 
@@ -20,14 +22,15 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     """Write a model that `gpuq.load` or `gpuq.quantize_model` made. The file appears whole or not at all."""
     if not isinstance(model, Model):
         raise TypeError(f"model must come from gpuq.quantize_model or gpuq.load, got {type(model).__name__}")
+    check_sizes(model.graph, infer(model.graph))  # a file that is written can be read
     structure, tensors = codec.encode(model.graph)
-    for key, tensor in tensors.items():
-        limits.check_size(f"tensor {key!r}", tensor.shape, tensor.element_size())
     tensors = {key: t.detach().to("cpu", copy=True).contiguous() for key, t in tensors.items()}
     saved = {"graph": structure, "float_io": model.float_io, "metadata": model.metadata}
     text = json.dumps(saved, separators=(",", ":"))
     metadata = {"gpuq_format": str(FORMAT_VERSION), "model": text, "checksum": checksum(text, tensors)}
-    _replace(Path(path), safetensors.torch.save(tensors, metadata))
+    contents = safetensors.torch.save(tensors, metadata)
+    limits.check_file(len(contents))
+    _replace(Path(path), contents)
 
 
 def read(path: Path, float_io: bool | None) -> Model:

@@ -34,9 +34,16 @@ def validate(graph: Graph) -> dict[str, Any]:
 
 
 def check_sizes(graph: Graph, values: dict[str, Any]) -> None:
-    """Hold a graph from a file to the limits, at its example shapes."""
-    for name, value in values.items():
-        limits.check_value(f"{'constant' if name in graph.constants else 'value'} {name!r}", value)
+    """Hold a graph to a file's limits, at its example shapes or else with a batch of one."""
+
+    def check(found: dict[str, Any]) -> None:
+        for name, value in found.items():
+            limits.check_value(f"{'constant' if name in graph.constants else 'value'} {name!r}", value)
+
+    try:
+        check(values)
+    except ValueError:
+        check(infer(graph, [(1, *x.shape[1:]) if 0 in x.free else x.shape for x in graph.inputs]))
 
 
 def _check_records(graph: Graph) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gpuq.graph.limits import MAX_CHANNELS
 from gpuq.quant import QParams, QTensor, unchecked
 
 Tensor = torch.Tensor
@@ -33,7 +34,7 @@ def unsqueeze(x: Tensor, *, dim: int) -> Tensor:
 
 
 def permute(x: Tensor, *, dims: Sequence[int]) -> Tensor:
-    return x.permute(dims)
+    return x.permute(tuple(dims))
 
 
 def expand(x: Tensor, *, shape: Sequence[int]) -> Tensor:
@@ -44,12 +45,11 @@ def slice_(
     x: Tensor, *, dim: int, start: int | None = None, stop: int | None = None, step: int = 1
 ) -> Tensor:
     """Python's slice along one axis, backwards too."""
-    if step > 0:
-        return torch.ops.aten.slice(x, dim, start, stop, step)
-    first, last, _ = slice(start, stop, step).indices(x.shape[dim])
-    return torch.ops.aten.slice(x, dim, last + 1, first + 1).flip(dim)[
-        (slice(None),) * (dim % x.dim()) + (slice(None, None, -step),)
-    ]
+    before = (slice(None),) * range(x.dim())[dim]
+    if step < 0:
+        first, last, _ = slice(start, stop, step).indices(x.shape[dim])
+        x, start, stop, step = x[(*before, slice(last + 1, first + 1))].flip(dim), None, None, -step
+    return x[(*before, slice(start, stop, step))]
 
 
 def gather(x: Tensor, index: Tensor, *, dim: int) -> Tensor:
@@ -105,6 +105,8 @@ def _moved(
     for new_axis in range(len(shape)):
         inner = prod(shape[new_axis + 1 :])
         if run % inner == 0 and (shape[new_axis] * inner) % (run * q.channels) == 0:
+            if shape[new_axis] > MAX_CHANNELS:
+                raise ValueError(f"shape {tuple(shape)} needs more than {MAX_CHANNELS} scales")
             channels = [index * inner // run % q.channels for index in range(shape[new_axis])]
             return replace(select_channels(q, channels), axis=new_axis)
     raise ValueError(

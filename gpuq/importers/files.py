@@ -43,8 +43,7 @@ def _format(path: Path, start: bytes, size: int) -> str:
     """The contents decide. The name only helps to say what is wrong."""
     if size == 0:
         raise ValueError("it is empty")
-    if size > limits.MAX_MODEL_BYTES:
-        raise ValueError(f"it has {size} bytes, and the limit is {limits.MAX_MODEL_BYTES}")
+    limits.check_file(size)
     if start.startswith(b"version h"):
         raise ValueError("it is a Git LFS pointer, and not the model: run `git lfs pull`")
     named = _SUFFIXES.get(path.suffix.lower())

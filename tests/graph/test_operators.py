@@ -107,7 +107,7 @@ def test_a_reshape_that_splits_the_channels_is_refused():
 def test_aten_ops_take_nested_values_and_give_several():
     graph = Graph()
     x = graph.input("x", (1, 3))
-    ramp = graph.add("aten", target="arange.default", args=(3,), kwargs={"device": torch.device("cpu")})
+    ramp = graph.add("aten", target="arange.default", args=(3,))
     rows = graph.add("aten", target="stack.default", args=([Ref(x), Ref(graph.add("add", x, ramp))], 1))
     graph.outputs = graph.add("item", graph.add("aten", rows, target="aten.max.dim", args=(2,)), index=1)
     x = torch.tensor([[1.0, 0, 0], [0, 5, 0]], device=DEVICE)

@@ -91,6 +91,18 @@ def test_a_loaded_model_does_not_depend_on_its_file(path):
     assert_same(model.state_dict(), Model(classifier()).state_dict())
 
 
+def test_a_large_example_batch_is_within_the_limits(path):
+    rewrite(path, lambda graph, _: graph["inputs"]["list"][0]["input"].update(shape=[2**24, 3, 6, 6]))
+    assert gpuq.load(path)(example(classifier())).shape == (2, 5)
+
+
+def test_a_factory_op_allocates_nothing_before_its_size_is_checked(path):
+    options = {"dict": [["target", "ones.default"], ["args", [[2**20, 2**20]]]]}
+    added = {"node": {"op": "aten", "name": "huge", "options": options}}
+    rewrite(path, lambda graph, _: graph["nodes"]["list"].append(added))
+    refused(path, "'huge' has shape .* past the limit")
+
+
 def test_only_gpuq_models_can_be_saved(path):
     with pytest.raises(TypeError, match="got Linear"):
         gpuq.save(torch.nn.Linear(1, 1), path)
@@ -133,7 +145,10 @@ def unsupported(graph, metadata):
         (lambda graph, _: node(graph, 1)["options"]["dict"].append(["out", {"ref": {"name": "x"}}]), "'out'"),
         (lambda graph, _: node(graph, 1)["options"]["dict"].append(["padding", 10**6]), "past the limit"),
         (lambda graph, _: node(graph, 1)["options"]["dict"].append(["stride", 0]), "'stem'.*stride"),
-        (lambda graph, _: graph["inputs"]["list"][0]["input"].update(shape=[2**20, 3, 99, 99]), "the limit"),
+        (
+            lambda graph, _: graph["inputs"]["list"][0]["input"].update(shape=[1, 3, 2**15, 2**15]),
+            "the limit",
+        ),
     ],
 )
 def test_bad_graphs(path, change, cause):
@@ -176,6 +191,6 @@ def test_a_mutated_graph_is_refused_or_runs(path):
         except ValueError as error:
             assert path.name in str(error)
         else:
-            assert repr(model) and model(example(model.graph, model.inputs[0].shape[0])) is not None
+            assert repr(model) and model(example(model.graph, min(model.inputs[0].shape[0], 2))) is not None
             runs += 1
     assert 0 < runs < 100

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from gpuq.graph.ir import Graph, Node
+from gpuq.graph.limits import MAX_CHANNELS
 from gpuq.graph.lowering.groups import Groups
 from gpuq.graph.views import select_channels
 from gpuq.packing import channel_shape
@@ -23,6 +24,8 @@ Layout = tuple[int, ...]
 HOLE = -1
 # An image of this many channels or fewer goes to the first-layer kernel as it is.
 FIRST_LAYER_CHANNELS = 4
+# Up to here a 1×1 convolution reorders channels, in whole vectors. Its work grows as their square.
+_WIDEST_COPY = 2048
 
 _BINARY = ("add", "sub", "mul")
 _CHANNELWISE = (
@@ -78,7 +81,8 @@ class _Padder:
         x = self.values.get(name or "")
         if not isinstance(x, QTensor) or x.dtype not in BYTES or not 3 <= len(x.shape) <= 5:
             return False
-        return x.shape[1] > 0 and (x.qparams.channels == 1 or x.qparams.axis in (1, 1 - len(x.shape)))
+        on_channels = x.qparams.channels == 1 or x.qparams.axis in (1, 1 - len(x.shape))
+        return on_channels and 0 < x.shape[1] <= MAX_CHANNELS
 
     def _kind(self, node: Node) -> str | None:
         if not self._is_image(node.name):
@@ -275,7 +279,10 @@ class _Padder:
         elif layout[: len(present)] == present:
             amounts = (*[0] * (2 * spatial + 1), len(layout) - len(present))
             moved = self.graph.add("pad", stored, name=label, pad=amounts)
-        elif len(present) % VECTOR == len(layout) % VECTOR == 0:
+        elif (
+            len(present) % VECTOR == len(layout) % VECTOR == 0
+            and max(len(present), len(layout)) <= _WIDEST_COPY
+        ):
             ones = torch.eye(len(present), dtype=torch.int8)[index].view(len(index), -1, *[1] * spatial)
             weight = self.graph.constant(QTensor(ones, QParams(1.0)), f"{label}.weight")
             moved = self.graph.add("conv", stored, weight, name=label, qparams=unit)

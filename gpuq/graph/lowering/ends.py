@@ -21,7 +21,7 @@ def with_float_ends(graph: Graph, values: dict[str, Any]) -> Graph:
     for index, value in enumerate(graph.inputs):
         if value.qparams is not None:
             result.inputs[index] = Input(value.name, value.shape, torch.float32, None, value.free)
-            options = {"qparams": value.qparams, "numerics": numerics}
+            options: dict[str, Any] = {"qparams": value.qparams, "numerics": numerics}
             renames[value.name] = result.add("quantize", value.name, name=f"{value.name}.quantize", **options)
     inner = graph.with_nodes(graph.nodes, renames)
     result.nodes += inner.nodes
