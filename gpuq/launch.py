@@ -26,12 +26,23 @@ MAX_PLANS = 4096
 _NO_PARAMS = (None, None)
 
 
+@dataclass(frozen=True)
+class Request:
+    """The arguments of a call other than its tensors, with which the tuner can repeat it."""
+
+    operand_qparams: tuple[QParams | None, ...]
+    qparams: QParams | None
+    options: tuple[Any, ...]
+
+
 @dataclass(eq=False)
 class Plan:
     """How one form of call runs. The reference's plans have no launches."""
 
     spec: Op
     device: torch.device
+    result: Operand
+    request: Request = field(init=False)  # set in a dry run only
     launches: list[Launch] = field(default_factory=list)
     scratches: list[Operand] = field(default_factory=list)
     config: Config | None = None
@@ -130,7 +141,11 @@ def call(
     if out is None:
         out = torch.empty_strided(*plan.allocation, dtype=plan.spec.dtype, device=plan.device)
     elif plan.run is not None and overlap.endangers(out, operands, op.in_place, qparams):
-        return out.copy_(call(op, operands, qparams, options, None, packed, config))
+        return (
+            out
+            if isinstance(mode, DryRun)
+            else out.copy_(call(op, operands, qparams, options, None, packed, config))
+        )
     if plan.run is None:
         reference.run(plan.spec, _with_weight(operands, packed), qparams, out)
         return out
@@ -154,8 +169,7 @@ def _plan(
     everything = _with_weight(operands, packed)
     spec = check(op, everything, qparams, options)
     params = all_qparams(operands, qparams)
-    plan = Plan(spec, common_device(everything, params, out))
-    result = target(spec, out, len(everything))
+    plan = Plan(spec, common_device(everything, params, out), target(spec, out, len(everything)))
     check_values(spec, operands, qparams, packed)
     plan.reads_params = any(q.channels != 1 or not q.is_constant for q in params)
     bias = operands[2:] if packed is not None else ()
@@ -197,12 +211,13 @@ def _plan(
     else:
         gpu = gpus.present(plan.device.index) if plan.device.type == "cuda" else gpus.INTERPRETER
     builder = Builder(gpu, (len(everything) + 1) * SLOTS, packed, keep, run_now, config)  # type: ignore[arg-type]
-    if result.numel:
-        PLANNERS[op](spec, result, builder)
+    if plan.result.numel:
+        PLANNERS[op](spec, plan.result, builder)
         plan.config = builder.config
     plan.launches, plan.scratches, plan.run = builder.launches, builder.scratches, runner(builder.launches)
     if isinstance(mode, DryRun):
         plan.reusable = False
+        plan.request = Request(tuple(getattr(value, "qparams", None) for value in operands), qparams, options)
         mode.calls.append((plan, packed))
     return plan
 

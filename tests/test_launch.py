@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from types import SimpleNamespace
 from unittest import mock
 
@@ -105,9 +106,12 @@ def test_an_illegal_config_is_refused_with_its_cause(weights):
 
 def test_an_old_card_gets_a_clear_error():
     card = SimpleNamespace(name="Tesla T4", major=7, minor=5)
-    with mock.patch("torch.cuda.get_device_properties", lambda index: card):
-        with pytest.raises(RuntimeError, match=r"8\.0 \(Ampere\) or newer, but cuda:9, Tesla T4, has 7\.5"):
-            gpus.present(9)
+    message = r"8\.0 \(Ampere\) or newer, but cuda:9, Tesla T4, has 7\.5"
+    with (
+        mock.patch("torch.cuda.get_device_properties", lambda _: card),
+        pytest.raises(RuntimeError, match=message),
+    ):
+        gpus.present(9)
 
 
 def test_importing_touches_no_gpu():
@@ -139,8 +143,8 @@ def test_no_cache_returns_a_stale_result():
                 for w in (weight, packed)
             ]
         )
-    assert [torch.equal(old[0], new[0]) for old, new in zip(seen, seen[1:])] == [False] * 5
-    assert [torch.equal(old[1], new[1]) for old, new in zip(seen, seen[1:])] == [False] * 3 + [True] * 2
+    assert [torch.equal(old[0], new[0]) for old, new in pairwise(seen)] == [False] * 5
+    assert [torch.equal(old[1], new[1]) for old, new in pairwise(seen)] == [False] * 3 + [True] * 2
 
 
 def test_a_weight_keeps_a_bounded_number_of_constants():

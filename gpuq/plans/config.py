@@ -1,6 +1,9 @@
 """A kernel configuration for a convolution or a linear layer."""
 
+import re
 from dataclasses import dataclass
+
+_TEXT = re.compile(r"(\w+) (\d+)x(\d+)x(\d+) w(\d+) s(\d+)(?: split(\d+))?( persistent)?( ptx)?")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,16 @@ class Config:
     split_k: int = 1
     persistent: bool = False
     ptx: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> "Config":
+        """The inverse of `str`."""
+        found = _TEXT.fullmatch(" ".join(text.lower().split()))
+        if found is None:
+            raise ValueError(f"config must look like 'gemm 128x128x64 w8 s3', got {text!r}")
+        kernel, *sizes, persistent, ptx = found.groups()
+        m, n, k, warps, stages, split_k = (int(size or 1) for size in sizes)
+        return cls(kernel, m, n, k, warps, stages, split_k, bool(persistent), bool(ptx))
 
     def __str__(self) -> str:
         extras = {f"split{self.split_k}": self.split_k > 1, "persistent": self.persistent, "ptx": self.ptx}

@@ -35,7 +35,7 @@ def conv(
     views = taps(image, window, size)
     if depth == 1 and groups > 1:
         for tap, view in enumerate(views):
-            sums += (view[..., None] * np.ascontiguousarray(filters[:, :, 0, tap])).reshape(sums.shape)
+            sums += (view[..., None] * filters[:, :, 0, tap].copy()).reshape(sums.shape)
     else:
         together = -(-_GEMM_DEPTH // depth)
         for first in range(0, filters.shape[-1], together):
@@ -71,7 +71,7 @@ def conv_transpose(
             slice(t * dilation, t * dilation + (n - 1) * stride + 1, stride)
             for t, n, stride, dilation in zip(tap, spatial, window.stride, window.dilation)
         ]
-        added = rows @ np.ascontiguousarray(filters[..., *tap])
+        added = rows @ filters[..., *tap].copy()
         sums[:, *reached] += added.transpose(1, 0, 2).reshape(batch, *spatial, -1)
     sums = sums[:, *(slice(before, before + n) for (before, _), n in zip(window.padding, size))]
     weight = weight._replace(scale=np.tile(weight.scale.reshape(-1), groups if weight.scale.size > 1 else 1))

@@ -42,7 +42,7 @@ def cases(count):
 
 
 def qparams(rng, *, dtype=None, times=1.0, channels=None, axis=1, tensors=True):
-    """With `channels`, the parameters are sometimes per channel. With `tensors`, sometimes run-time values."""
+    """Sometimes per channel if there are `channels`, and sometimes run-time values if `tensors`."""
     dtype = dtype or rng.choice(BYTES)
     low, high = RANGES[dtype]
     count = channels if channels and rng.random() < 0.4 else 1
