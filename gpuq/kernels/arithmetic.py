@@ -72,11 +72,16 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def clip(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+def at_least(value: tl.tensor, low: tl.tensor) -> tl.tensor:
     """NaN gives `low`."""
     if _INTERPRETED:
         value = tl.where(value == value, value, low)  # its maximum keeps NaN, where a GPU's drops it
-    return tl.minimum(tl.maximum(value, low), high)
+    return tl.maximum(value, low)
+
+
+@triton.jit
+def clip(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(at_least(value, low), high)
 
 
 @triton.jit

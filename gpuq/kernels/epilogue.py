@@ -7,10 +7,10 @@ result's parameters, its clamp, and the slope of a leaky ReLU.
 import triton
 import triton.language as tl
 
-from gpuq.kernels.arithmetic import clip, divide, fma, round_whole
+from gpuq.kernels.arithmetic import at_least, clip, divide, fma, round_whole
 
 # Adding it to a small float rounds that to a whole number, ties to even, and leaves it in the low bits.
-_ROUNDER = tl.constexpr(1.5 * 2**23)
+_ROUNDER, _ROUNDER_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 
 # Four floats to four bytes. Each float first saturates to 16 bits, so that no sum can wrap around.
 _PACK = """{{
@@ -84,14 +84,16 @@ def low_byte(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_steps(steps: tl.tensor, y: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Bound and round floats that need no curve. Only the result's low byte counts."""
+    """Bound and round floats that need no curve."""
     low, high = bounds(y, ACTIVATION, "half_even")
-    return low_byte(steps, low - y[1], high - y[1]) + y[1]
+    # The bits of positive floats are ordered as the floats are, and sm90 adds and bounds them in one step.
+    bits = (at_least(steps, (low - y[1]).to(tl.float32)) + _ROUNDER).to(tl.int32, bitcast=True)
+    return tl.minimum(bits + (y[1] - _ROUNDER_BITS), high)
 
 
 @triton.jit
 def finish(steps: tl.tensor, y: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """The activation, then the one rounding. Only the result's low byte counts."""
+    """The activation, then the one rounding."""
     return round_steps(curve(steps, y[0], y[4], ACTIVATION), y, ACTIVATION)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from gpuq.kernels.arithmetic import centered, clip, divide, fixed_point, read, round_whole, scale_fixed
+from gpuq.kernels.arithmetic import clip, divide, fixed_point, read, round_whole, scale_fixed
 from gpuq.kernels.epilogue import finish, finish_packed, finish_whole
 
 # The rows of the folded constants, which are int32. A multiplier takes two of them.
@@ -158,7 +158,10 @@ def store_sums(
     elif E.formula == "float32":
         steps = result.to(tl.float32) * multiplier.to(tl.float32, bitcast=True)
         if sink[1] is not None:
-            steps += centered(residual, residual_zero_point).to(tl.float32) * residual_ratio
+            # Without the step through int16, Triton moves the tile between layouts as floats.
+            steps += (
+                residual.to(tl.int16).to(tl.float32) - residual_zero_point.to(tl.float32)
+            ) * residual_ratio
         if E.ptx:
             result = finish_packed(steps, y, E.activation, E.bounded, dtype)
         else:

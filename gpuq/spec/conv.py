@@ -117,6 +117,15 @@ class Conv(Windowed):
         shape = (x.shape[0], weight.shape[0], *window.output_size(size, geometry))
         return cls(*cls._shared_fields(operands, y, shape, 1, groups, rest), geometry, input_dilation)  # type: ignore[call-arg]
 
+    @property
+    def bytes(self) -> int:
+        """A kernel that is smaller than its stride skips pixels."""
+        sizes = zip(self.x.shape[2:], self.shape[2:], self.window.kernel)
+        read = prod(self.x.shape[:2]) * prod(
+            min(inputs, outputs * kernel) for inputs, outputs, kernel in sizes
+        )
+        return super().bytes - (self.x.numel - read) * self.x.dtype.itemsize
+
     def reference(self, operands: list[Any], y: Any) -> Array:
         x, *rest = self._arguments(operands, y)
         if self.x.dtype.is_floating_point:

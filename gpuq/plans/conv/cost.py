@@ -50,7 +50,12 @@ def seconds(layer: Layer, config: Config, gpu: Gpu) -> float:
 
 def traffic(layer: Layer, config: Config) -> int:
     """Bytes to and from memory, if L2 serves all reuse."""
-    inputs = layer.batch * prod(layer.in_size) * layer.groups * layer.depth
+    inputs = (
+        layer.batch
+        * min(prod(layer.in_size), prod(layer.out_size) * layer.slide.taps)
+        * layer.groups
+        * layer.depth
+    )
     per_output = (
         (4 if layer.ending == "exact" else 1) + layer.has_residual + 8 * config.split_k * (config.split_k > 1)
     )
@@ -82,8 +87,8 @@ def _dot_tile(layer: Layer, config: Config, gpu: Gpu) -> tuple[float, float, flo
         if layer.padding == "row":
             ending, loaded = ending + 2, loaded + 4 * m * n
     if layer.unsigned or config.kernel == "tma":  # the inputs pass through registers
-        loads += m * k / 4
-        tensor *= 1.25
+        loads += m * k / (4 if layer.unsigned else VECTOR)
+        tensor *= 1.1
     instructions = loads + m * n * ending + threads * 40 * steps
     loaded += m * n * (1 + layer.has_residual) * max(32 / n, 1)
     if config.persistent:
@@ -96,7 +101,7 @@ def _dot_tile(layer: Layer, config: Config, gpu: Gpu) -> tuple[float, float, flo
             loaded + n * k * start,
             waits,
         )
-    waits = 2 + layer.has_residual + (steps - 1) / max(config.stages - 1, 1) + 0.15 * steps
+    waits = 2 + layer.has_residual + (steps - 1) / (config.stages - 1 or 0.5) + 0.15 * steps
     return tensor, instructions + threads * INSTRUCTIONS_PER_BLOCK_THREAD, loaded, waits
 
 
@@ -113,8 +118,8 @@ def _depthwise_tile(layer: Layer, config: Config, gpu: Gpu) -> tuple[float, floa
     rows = len(
         {row * s.stride[0] + tap * s.dilation[0] for row in range(height) for tap in range(s.kernel[0])}
     )
-    # An integer multiply-add takes two issue slots, and each loaded value one to unpack.
-    per_lane = height * (2 * s.taps + _ending_instructions(layer)) + columns * rows + s.taps
+    # Each tap takes a multiply-add, and each loaded value an instruction to unpack.
+    per_lane = height * (s.taps + _ending_instructions(layer)) + columns * rows + s.taps
     per_thread = INSTRUCTIONS_PER_BLOCK_THREAD + 12 * (columns * rows + height) + 3 * s.taps
     loaded = lanes * (rows + height) * max(32 / config.block_n, 1)
     return 0.0, lanes * per_lane + threads * per_thread, loaded, 2 + columns / 2

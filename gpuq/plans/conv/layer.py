@@ -7,7 +7,7 @@ from math import gcd, log, prod
 
 from gpuq.kernels.window import Slide
 from gpuq.plans.pixels import pitch, slide
-from gpuq.plans.steps import cdiv, power_of_two
+from gpuq.plans.steps import cdiv, power_of_two, varies
 from gpuq.quant import RANGES
 from gpuq.ref.window import Window
 from gpuq.spec.conv import Conv, ConvTranspose, Linear, Weighted
@@ -143,7 +143,6 @@ def layers(spec: Weighted, centered_fits_int8: bool) -> list[Layer]:
     channels = spec.shape[-1 if isinstance(spec, Linear) else 1]
     depth, width = x.shape[1] // spec.groups, channels // spec.groups
     arrangement = Arrangement(spec.groups if isinstance(spec, ConvTranspose) else 0, depth=depth)
-    costly = formula(spec) != "float32" or spec.finish.curved or spec.y.axis is not None
     layer = Layer(
         *geometry,
         depth,
@@ -152,7 +151,7 @@ def layers(spec: Weighted, centered_fits_int8: bool) -> list[Layer]:
         arrangement,
         depthwise=depth == 1 and spec.groups > 1,
         has_residual=spec.residual is not None,
-        ending="exact" if spec.y is None else "costly" if costly else "plain",
+        ending=_ending(spec),
     )
     if layer.depthwise:
         in_rows = pitch(x) is not None and not x.dtype.is_floating_point
@@ -169,6 +168,16 @@ def layers(spec: Weighted, centered_fits_int8: bool) -> list[Layer]:
         replace(part, padding=fill if any(part.slide.padded) or part.slide.spread else "none")
         for part in parts
     ]
+
+
+def _ending(spec: Weighted) -> str:
+    if spec.y is None:
+        return "exact"
+    # A scale per channel is folded into the multiplier, unless the ending needs it again.
+    needs_scale = spec.residual is not None or spec.finish.activation not in (None, "relu")
+    per_channel = varies(spec.y.zero_point) or (needs_scale and varies(spec.y.scale))
+    per_channel = per_channel or (spec.residual is not None and spec.residual.params.axis is not None)
+    return "costly" if formula(spec) != "float32" or spec.finish.curved or per_channel else "plain"
 
 
 def _flipped(window: Window) -> Window:

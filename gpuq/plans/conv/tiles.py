@@ -20,6 +20,8 @@ _PERSISTENT_STEPS = 4
 # A depthwise strip unrolls the kernel's rows up to this many.
 UNROLLED_ROWS = 7
 _MOST_BORDER_CASES = 256
+# A thread has 255, and the estimate needs a margin.
+_MOST_REGISTERS = 220
 
 
 def steps(layer: Layer, config: Config) -> int:
@@ -92,10 +94,10 @@ def registers(layer: Layer, config: Config) -> int:
     outputs = outputs_per_thread(config)
     if config.kernel == "depthwise":
         return 40 + outputs + outputs // config.block_k * min(layer.window.kernel[0], UNROLLED_ROWS)
-    # A thread holds two constants for a quarter of the tile's channels, and a persistent one keeps them.
-    constants = config.block_n // 2 if config.persistent else 0
-    costly = outputs // 2 if layer.ending == "costly" or layer.has_residual else 0
-    return 48 + outputs + constants + costly
+    # Fitted to compiled kernels. A thread holds constants for a quarter of the tile's channels.
+    constants = config.block_n // 4 * (config.persistent + 2 * (layer.ending == "costly"))
+    residual = (1.3 if config.persistent else 0.3) * layer.has_residual
+    return 24 + constants + int(outputs * (1.5 + residual + 0.5 * (layer.ending == "costly")))
 
 
 def resident_blocks(layer: Layer, config: Config, gpu: Gpu) -> int:
@@ -183,7 +185,7 @@ def _tallest_strip(layer: Layer) -> int:
 def candidates(layer: Layer, gpu: Gpu) -> list[Config]:
     """The legal configurations that are worth ranking. None uses inline PTX."""
     offered = _depthwise_candidates(layer) if layer.depthwise else _dot_candidates(layer, gpu)
-    return [c for c in offered if objection(layer, c, gpu) is None and registers(layer, c) <= 208]
+    return [c for c in offered if objection(layer, c, gpu) is None and registers(layer, c) <= _MOST_REGISTERS]
 
 
 def with_ptx(layer: Layer, config: Config, gpu: Gpu) -> list[Config]:
@@ -194,6 +196,8 @@ def with_ptx(layer: Layer, config: Config, gpu: Gpu) -> list[Config]:
 
 def _depthwise_candidates(layer: Layer) -> Iterator[Config]:
     for block_n, per_thread, height in product((16, 32, 64, 128), (4, 8, 16), (1, 2, 4, 8)):
+        if per_thread * height > (32 if layer.ending == "costly" else 64):
+            continue
         if block_n <= max(power_of_two(layer.channels), 16) and height < 2 * layer.out_size[0]:
             yield Config("depthwise", 128 * per_thread // block_n, block_n, height, warps=4, stages=1)
 
@@ -219,4 +223,8 @@ def _dot_candidates(layer: Layer, gpu: Gpu) -> Iterator[Config]:
                 yield from (
                     replace(config, split_k=least_split * n) for n in (2, 3, 4, 8, 16) if count >= 2 * n
                 )
+        if (
+            layer.slide.taps > 1 and count > 1
+        ):  # unpipelined loads go through L1, where the taps share their pixels
+            yield replace(config, stages=1)
         yield from (replace(config, persistent=True, stages=stages) for stages in (2, 3))
