@@ -18,7 +18,7 @@ USER_ERRORS = (ValueError, TypeError, OSError, ImportError, RuntimeError, Memory
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args = parser().parse_args(argv)
     try:
         return import_module(f"{__name__}.{args.command}").run(args)
     except KeyboardInterrupt:
@@ -32,9 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="gpuq", description=gpuq.__doc__)
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="gpuq", description=gpuq.__doc__)
+    commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name in (found.name for found in pkgutil.iter_modules(__path__) if not found.name.startswith("_")):
         module = import_module(f"{__name__}.{name}")
         description = module.__doc__ or ""
@@ -46,4 +46,4 @@ def _parser() -> argparse.ArgumentParser:
         )
         module.add_arguments(command)
         command.add_argument("--traceback", action="store_true", help="show where an error was raised")
-    return parser
+    return top

@@ -1,0 +1,78 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import gpuq
+from tests.cli.conftest import normalized, small_classifier
+
+SCALING = ("--mean", 0.4, 0.5, 0.6, "--std", 0.2, 0.3, 0.25)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected.numpy(force=True)) / np.linalg.norm(expected.numpy(force=True))
+
+
+def is_int8(path):
+    return {layer.kind for layer in gpuq.load(path).layers() if layer.multiplies} == {"int8"}
+
+
+def export(pixels, **options):
+    pytest.importorskip("onnx")
+    files = pytest.importorskip("tests.onnx_models.files")
+    return files.export(small_classifier(), normalized(pixels), "float.onnx", **options)
+
+
+def test_from_a_timm_name_to_results(command, timm_model, photos):
+    import timm
+    from PIL import Image
+
+    assert "Calibrated on 11 inputs" in command("quantize", timm_model, photos, "--out", "m.gpuq").out
+    assert not command("run", "m.gpuq", photos, "--out", "y.npy").err
+    model = timm.create_model(timm_model, pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    x = torch.stack([transform(Image.open(path)) for path in sorted(photos.iterdir())])
+    assert relative_error(np.load("y.npy"), model(x)) < 0.15
+
+
+@pytest.mark.parametrize("any_batch", [True, False])
+def test_from_an_onnx_file_to_results(command, photos, pixels, any_batch):
+    source = export(pixels, any_batch=any_batch)
+    (photos / "zz.jpg").touch()
+    assert "zz.jpg" in command("quantize", source, photos, "--out", "m.gpuq", *SCALING, status=3).err
+    command("run", "m.gpuq", photos, "--out", "y.npy", status=3)
+    assert is_int8("m.gpuq")
+    assert relative_error(np.load("y.npy"), small_classifier()(normalized(pixels))) < 0.03
+
+
+def test_the_count_is_spread_over_all_inputs(command, pixels, monkeypatch):
+    np.save("x.npy", x := normalized(pixels).numpy())
+    seen, quantize_model = [], gpuq.quantize_model
+
+    def spy(model, calibration, **options):
+        seen.extend(calibration)
+        return quantize_model(model, seen, **options)
+
+    monkeypatch.setattr(gpuq, "quantize_model", spy)
+    command("quantize", export(pixels), "x.npy", "--out", "m.gpuq", "--count", 3, "--no-check")
+    np.testing.assert_array_equal(torch.cat(seen).cpu(), x[[0, 3, 7]])
+    assert is_int8("m.gpuq")
+
+
+def test_mistakes(command, saved, photos, pixels):
+    source = export(pixels)
+    before = Path(source).read_bytes()
+    assert "overwrite" in command("quantize", source, photos, "--out", source, status=1).err
+    assert "own format" in command("quantize", source, photos, "--out", "int8.onnx", status=1).err
+    assert "absent.onnx" in command("quantize", "absent.onnx", photos, "--out", "m", status=1).err
+    assert "quantized already" in command("quantize", saved.path, photos, "--out", "m", status=1).err
+    for path in photos.iterdir():
+        path.write_bytes(b"")
+    assert "no input could be read" in command("quantize", source, photos, "--out", "m", status=1).err
+    assert Path(source).read_bytes() == before and not Path("m").exists()
+
+
+def test_an_unknown_name(command, photos):
+    pytest.importorskip("timm")
+    assert "neither a file nor" in command("quantize", "resnet19", photos, "--out", "m", status=1).err
