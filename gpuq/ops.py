@@ -15,7 +15,6 @@ from gpuq.plans.config import Config
 from gpuq.quant import QParams, QTensor, as_torch
 from gpuq.spec.op import Op
 
-
 # After a graph break, torch.compile would try to compile these, and all they call, frame by frame.
 # This does what `torch.compiler.disable` does, without its import of the compiler or its time per call.
 _NEVER = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)

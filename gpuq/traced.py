@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from gpuq import launch, spec
+from gpuq import launch, spec, validation
 from gpuq.packing import OWNERS, PackedWeight
 from gpuq.plans.config import Config
 from gpuq.quant import QParams, QTensor, static, unchecked
@@ -165,13 +165,13 @@ def _fake(
     if packing is not None:
         operands = (*operands[:-2], _pinned(operands[-2], 0), operands[-1])
     try:
-        checked = launch.check(op, operands, qparams, options)
+        checked = validation.check(op, operands, qparams, options)
     except TypeError:
         # Some ops need the image's size as plain numbers. A real fault is raised again.
-        checked = launch.check(op, tuple(_pinned(value, 1) for value in operands), qparams, options)
+        checked = validation.check(op, tuple(_pinned(value, 1) for value in operands), qparams, options)
     if out is None:
         return tensors[0].new_empty_strided(checked.shape, checked.strides, dtype=checked.dtype)
-    launch.target(checked, out, len(operands))
+    validation.target(checked, out, len(operands))
     return None
 
 

@@ -53,7 +53,7 @@ class Layer(Module):
 
 
 def _held(value: Any) -> Any:
-    if isinstance(value, (torch.Tensor, QTensor)) or getattr(value, "ndim", 0):
+    if isinstance(value, (torch.Tensor, QTensor)) or getattr(value, "ndim", 0) > 0:
         value = as_torch(value)
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 

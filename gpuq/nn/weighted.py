@@ -107,7 +107,7 @@ class Weighted(Module):
         channels = (first, second * self.groups) if self.transposed else (second * self.groups, first)
         parameters = [*signature(type(self)).parameters.values(), *signature(Weighted).parameters.values()]
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty and p.name != "bias"}
-        arguments = {"kernel_size": tuple(kernel)} if kernel else {}
+        arguments: dict[str, Any] = {"kernel_size": tuple(kernel)} if kernel else {}
         arguments |= {name: getattr(self, name) for name in defaults}
         for name, default in defaults.items():
             if arguments[name] == (default,) * len(kernel):

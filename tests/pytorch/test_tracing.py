@@ -98,7 +98,8 @@ def some_calls(t):
 @pytest.mark.parametrize(("calls", "backend"), [(every_call, "eager"), (some_calls, "inductor")])
 def test_calls_compile_once_for_all_batch_sizes(calls, backend, fast):
     function = compiled(calls, backend=backend, dynamic=True)
-    assert_same_values(function(batch(2)), calls(batch(2)))
+    # Dynamo ties equal sizes together, so the first batch has a size that nothing else has.
+    assert_same_values(function(batch(7)), calls(batch(7)))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_values(function(batch(5)), calls(batch(5)))
 
