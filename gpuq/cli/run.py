@@ -13,6 +13,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import torch
+
 import gpuq
 from gpuq import terminal
 from gpuq.cli import _inputs
@@ -41,6 +43,8 @@ def run(args: argparse.Namespace) -> int:
         if processes.leads:
             _inputs.check_paths(args.out, args.inputs, args.model)
         device = processes.device(args.device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # or every process would hold memory on GPU 0
         model = gpuq.load(args.model)
         source = _inputs.source_for(model, args, quiet=not processes.leads)
         model = _taking(source, model).to(device)
