@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuq import gpus, overlap
@@ -23,7 +24,8 @@ from gpuq.validation import all_qparams, check, check_values, common_device, tar
 
 # A cache that grows past this starts afresh. Plans are quick to make again, and own no folded constants.
 MAX_PLANS = 4096
-_NO_PARAMS = (None, None)
+# A packed weight and its bias leave their slots empty: a plan holds what it needs of them.
+_WEIGHT_SLOTS = (None,) * (2 * SLOTS)
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,9 @@ class Plan:
     reusable: bool = True
 
     def __post_init__(self) -> None:
-        self.allocation = (self.spec.shape, self.spec.strides)
+        # What every call allocates, worked out once.
+        self.shape, self.strides, self.dtype = self.spec.shape, self.spec.strides, self.spec.dtype
+        self.scratch_forms: list[tuple[int, torch.dtype]] = []
 
 
 @dataclass(eq=False)
@@ -73,7 +77,7 @@ def use_reference() -> AbstractContextManager[Any]:
 
 
 def dry_run(gpu: gpus.Gpu) -> AbstractContextManager[DryRun]:
-    """Within this block ops are planned for `gpu` and recorded. Nothing runs: results are uninitialized."""
+    """Within this block ops are planned for `gpu` and recorded. Nothing runs: results are meaningless."""
     return _in_mode(DryRun(gpu))
 
 
@@ -108,30 +112,36 @@ def call(
     mode = _mode.get()
     cache = _plans if packed is None else packed.plans
     try:
-        forms = [op, options, config, mode, tables.generation, qparams and qparams.key]
+        # One pass builds the plan's key, and lists the tensors where `Operand.slot` will look for them.
+        forms, slots = [op, options, config, mode, tables.generation, qparams and qparams.key], []
         for value in (*operands, out):
             if type(value) is QTensor:
                 forms.append(value.qparams.key)
                 value = value.data
-            forms.append(
-                None
-                if value is None
-                else (value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % VECTOR)
-            )
+            slots += (value, None, None)
+            if value is None:
+                forms.append(None)
+            else:
+                forms += (value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % VECTOR)
+        if packed is not None:
+            slots[-SLOTS:-SLOTS] = _WEIGHT_SLOTS
         key: Hashable = tuple(forms)
         plan = cache.get(key)
     except (AttributeError, TypeError):
-        if (frozen := _frozen(options)) != options:
+        if not _is_hashable(options) and _is_hashable(frozen := _frozen(options)):
             return call(op, operands, qparams, frozen, out, packed, config)
-        key = plan = None  # an argument of the wrong type, which planning will name
+        # Some argument has the wrong type, and validation can name it.
+        target(check(op, _with_weight(operands, packed), qparams, options), out, 0)
+        _check_config(config)
+        raise
 
     if plan is None:
-        if operands and getattr(getattr(operands[0], "data", None), "is_meta", False):
-            spec = check(op, _with_weight(operands, packed), qparams, options)
-            result = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
+        on_meta = bool(operands) and getattr(getattr(operands[0], "data", None), "is_meta", False)
+        plan = None if on_meta else _plan(op, operands, qparams, options, out, packed, config, mode, slots)
+        if plan is None or isinstance(mode, DryRun):
+            result = _unplanned(plan, op, operands, qparams, options, packed)
             return result if out is None else out
-        plan = _plan(op, operands, qparams, options, out, packed, config, mode)
-        if plan.reusable and key is not None:
+        if plan.reusable:
             if len(cache) >= MAX_PLANS:
                 cache.clear()
             cache[key] = plan
@@ -139,21 +149,30 @@ def call(
         check_values(plan.spec, operands, qparams, packed)
 
     if out is None:
-        out = torch.empty_strided(*plan.allocation, dtype=plan.spec.dtype, device=plan.device)
+        out = torch.empty_strided(plan.shape, plan.strides, dtype=plan.dtype, device=plan.device)
     elif plan.run is not None and overlap.endangers(out, operands, op.in_place, qparams):
-        return (
-            out
-            if isinstance(mode, DryRun)
-            else out.copy_(call(op, operands, qparams, options, None, packed, config))
-        )
+        return out.copy_(call(op, operands, qparams, options, None, packed, config))
     if plan.run is None:
         reference.run(plan.spec, _with_weight(operands, packed), qparams, out)
         return out
-    slots = _slots(operands, packed, qparams, out, plan)
-    for scratch in plan.scratches:
-        slots.append(torch.empty(scratch.span, dtype=scratch.dtype, device=plan.device))
+    slots[-SLOTS] = out
+    if plan.reads_params:
+        _add_params(slots, operands, qparams, plan.device)
+    for size, dtype in plan.scratch_forms:
+        slots.append(torch.empty(size, dtype=dtype, device=plan.device))
     plan.run(slots)
     return out
+
+
+def _unplanned(
+    plan: Plan | None, op: type[Op], operands: tuple[Any, ...], qparams: Any, options: Any, packed: Any
+) -> torch.Tensor:
+    """The result of a call that does not run: on meta tensors, or in a dry run."""
+    spec = plan.spec if plan else check(op, _with_weight(operands, packed), qparams, options)
+    result = torch.empty_strided(
+        spec.shape, spec.strides, dtype=spec.dtype, device=plan.device if plan else "meta"
+    )
+    return result.fill_(1) if result.dim() < 2 else result  # it may be a scale that a later op checks
 
 
 def _plan(
@@ -165,18 +184,18 @@ def _plan(
     packed: PackedWeight | None,
     config: Config | None,
     mode: DryRun | str | None,
+    slots: list[Any],
 ) -> Plan:
     everything = _with_weight(operands, packed)
     spec = check(op, everything, qparams, options)
     params = all_qparams(operands, qparams)
     plan = Plan(spec, common_device(everything, params, out), target(spec, out, len(everything)))
     check_values(spec, operands, qparams, packed)
+    _check_config(config)
     plan.reads_params = any(q.channels != 1 or not q.is_constant for q in params)
     bias = operands[2:] if packed is not None else ()
     changeable = [*(tensor for q in params for tensor in q.leaves), *bias]
     plan.checks_values = any(tensor is not None and tensor.is_cpu for tensor in changeable)
-    if config is not None and not isinstance(config, Config):
-        raise TypeError(f"config must be a gpuq.Config, got {config!r}")
     if mode == "reference" or (mode is None and plan.device.type == "cpu" and not INTERPRETED):
         return plan
 
@@ -204,7 +223,8 @@ def _plan(
         return tensor
 
     def run_now(step: Launch) -> None:
-        runner([step])(_slots(operands, packed, qparams, None, plan))
+        _add_params(slots, operands, qparams, plan.device)
+        runner([step])(slots)
 
     if isinstance(mode, DryRun):
         gpu = mode.gpu
@@ -215,36 +235,30 @@ def _plan(
         PLANNERS[op](spec, plan.result, builder)
         plan.config = builder.config
     plan.launches, plan.scratches, plan.run = builder.launches, builder.scratches, runner(builder.launches)
+    plan.scratch_forms = [(scratch.span, scratch.dtype) for scratch in plan.scratches]
     if isinstance(mode, DryRun):
-        plan.reusable = False
         plan.request = Request(tuple(getattr(value, "qparams", None) for value in operands), qparams, options)
         mode.calls.append((plan, packed))
     return plan
+
+
+def _check_config(config: Any) -> None:
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(f"config must be a gpuq.Config, got {config!r}")
 
 
 def _with_weight(operands: tuple[Any, ...], packed: PackedWeight | None) -> tuple[Any, ...]:
     return operands if packed is None else (*operands, packed.weight, packed.bias)
 
 
-def _slots(
-    operands: tuple[Any, ...], packed: PackedWeight | None, qparams: QParams | None, out: Any, plan: Plan
-) -> list[Any]:
-    """The call's tensors, where `Operand.slot` finds them. Plans hold a packed weight's own tensors."""
-    slots: list[Any] = []
-    reads_params = plan.reads_params
-    for value in operands:
+def _add_params(
+    slots: list[Any], operands: tuple[Any, ...], qparams: QParams | None, device: torch.device
+) -> None:
+    for index, value in enumerate(operands):
         if type(value) is QTensor:
-            slots += (
-                (value.data, *value.qparams.tensors(plan.device))
-                if reads_params
-                else (value.data, None, None)
-            )
-        else:
-            slots += (value, None, None)
-    if packed is not None:
-        slots += (None,) * (2 * SLOTS)
-    slots += (out, *(qparams.tensors(plan.device) if reads_params and qparams else _NO_PARAMS))
-    return slots
+            slots[index * SLOTS + 1 : (index + 1) * SLOTS] = value.qparams.tensors(device)
+    if qparams is not None:
+        slots[1 - SLOTS :] = qparams.tensors(device)
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -254,5 +268,15 @@ def _is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
 def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, (list, tuple)) else value
+    """Lists and NumPy arrays as tuples, which can be part of a key."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return tuple(map(_frozen, value)) if type(value) in (list, tuple) else value

@@ -62,12 +62,16 @@ def curve(steps: tl.tensor, unit: tl.tensor, slope: tl.tensor, ACTIVATION: tl.co
 
 
 @triton.jit
+def steps_to_six(scale: tl.tensor, TIES: tl.constexpr) -> tl.tensor:
+    return round_whole(clip(divide(6.0, scale), 0.0, 512.0), TIES).to(tl.int32)
+
+
+@triton.jit
 def bounds(y: tl.tuple, ACTIVATION: tl.constexpr, TIES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The lowest and highest stored integers that ReLU, ReLU6 and the clamp allow."""
     scale, zero_point, low, high, _ = y
     if ACTIVATION == "relu6":
-        six = round_whole(clip(divide(6.0, scale), 0.0, 512.0), TIES).to(tl.int32)
-        high = clip(zero_point + six, low, high)
+        high = clip(zero_point + steps_to_six(scale, TIES), low, high)
     if ACTIVATION == "xnnpack_relu6":
         six = clip(divide(6.0, scale) + zero_point.to(tl.float32), low.to(tl.float32), high.to(tl.float32))
         high = round_whole(six, "half_even").to(tl.int32)

@@ -11,14 +11,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from gpuq.kernels.arithmetic import clip, divide, fixed_point, read, round_whole, scale_fixed
-from gpuq.kernels.epilogue import finish, finish_packed, finish_whole
+from gpuq.kernels.arithmetic import centered, clip, divide, fixed_point, read, round_whole, scale_fixed
+from gpuq.kernels.epilogue import finish, finish_packed, finish_whole, steps_to_six
 
 # The rows of the folded constants, which are int32. A multiplier takes two of them.
 OFFSET, MULTIPLIER, MULTIPLIER_2 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 # Holds the input's zero point in every byte. Taps that fall on padding load from it.
 PADDING = tl.constexpr(3)
-FOLDED_ROWS = 4
+# ReLU6's upper bound in steps, which would cost each thread a division for each of its channels.
+SIX = tl.constexpr(4)
+FOLDED_ROWS = 5
 
 
 class Ending(NamedTuple):
@@ -86,6 +88,7 @@ def fold(
 
     if F.formula != "exact":
         sy = read(y_scale, channel, real, F.per_channel[3])
+        tl.store(row + SIX * pitch, steps_to_six(sy, "half_even" if F.formula == "float32" else "half_away"))
         if F.formula == "float32":
             tl.store(row + MULTIPLIER * pitch, divide(sum_scale, sy).to(tl.int32, bitcast=True))
         else:
@@ -111,11 +114,17 @@ def load_constants(sink: tl.tuple, channel: tl.tensor, E: tl.constexpr) -> tl.tu
     row = sink[2] + channel
     real = channel < E.channels
     y_scale = read(sink[3], channel, real, E.per_channel[0])
+    y_zero_point = read(sink[4], channel, real, E.per_channel[1])
+    high = sink[8]
+    if E.activation == "relu6":
+        six = tl.load((row if E.per_channel[0] else sink[2]) + SIX * E.folded_pitch)
+        high = clip(y_zero_point + six, sink[7], high)
     return (
         tl.load(row + MULTIPLIER * E.folded_pitch),
         tl.load(row + MULTIPLIER_2 * E.folded_pitch),
         y_scale,
-        read(sink[4], channel, real, E.per_channel[1]),
+        y_zero_point,
+        high,
         divide(read(sink[5], channel, real, E.per_channel[2]), y_scale),
         read(sink[6], channel, real, E.per_channel[3]),
     )
@@ -143,29 +152,27 @@ def store_sums(
     mask: tl.tensor,
     E: tl.constexpr,
 ) -> None:
-    multiplier, multiplier_2, y_scale, y_zero_point, residual_ratio, residual_zero_point = constants
-    y = (y_scale, y_zero_point, sink[7], sink[8], sink[9])
+    multiplier, multiplier_2, y_scale, y_zero_point, high, residual_ratio, residual_zero_point = constants
+    y = (y_scale, y_zero_point, sink[7], high, sink[9])
+    activation: tl.constexpr = "relu" if E.activation == "relu6" else E.activation
     dtype: tl.constexpr = sink[0].dtype.element_ty
     result = sums
     if E.formula == "fixed_point":
-        result = finish_whole(scale_fixed(result, multiplier, multiplier_2), y, E.activation, "half_away")
+        result = finish_whole(scale_fixed(result, multiplier, multiplier_2), y, activation, "half_away")
     elif E.formula == "float64":
         bits = (multiplier.to(tl.int64) << 32) | (multiplier_2.to(tl.int64) & 0xFFFFFFFF)
         whole = round_whole(result.to(tl.float64) * bits.to(tl.float64, bitcast=True), "half_away")
         result = finish_whole(
-            tl.minimum(tl.maximum(whole, -512), 512).to(tl.int32), y, E.activation, "half_away"
+            tl.minimum(tl.maximum(whole, -512), 512).to(tl.int32), y, activation, "half_away"
         )
     elif E.formula == "float32":
         steps = result.to(tl.float32) * multiplier.to(tl.float32, bitcast=True)
         if sink[1] is not None:
-            # Without the step through int16, Triton moves the tile between layouts as floats.
-            steps += (
-                residual.to(tl.int16).to(tl.float32) - residual_zero_point.to(tl.float32)
-            ) * residual_ratio
+            steps += centered(residual, residual_zero_point).to(tl.float32) * residual_ratio
         if E.ptx:
-            result = finish_packed(steps, y, E.activation, E.bounded, dtype)
+            result = finish_packed(steps, y, activation, E.bounded, dtype)
         else:
-            result = finish(steps, y, E.activation)
+            result = finish(steps, y, activation)
     tl.store(sink[0] + pixel * E.out_pitch + channel, result.to(dtype), mask)
 
 

@@ -4,6 +4,8 @@ The signature is built here and not by Triton's launcher, which would compile ag
 happens to be 1 or a multiple of 16.
 """
 
+import re
+import subprocess
 from collections.abc import Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from math import gcd
@@ -62,8 +64,31 @@ def compile_launch(step: Launch, capability: int, device: int | None = None) -> 
             "debug": step.asserts,
             "sanitize_overflow": False,
         }
-        _compiled[key] = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        target = GPUTarget("cuda", capability, 32)
+        compiled = triton.compile(source, target, options)
+        if not step.asserts and resources(compiled)["STACK"]:
+            # ptxas spills a few registers to fit one more block, unless it is told how many it may use.
+            compiled = triton.compile(source, target, options | {"maxnreg": min(2048 // step.warps, 255)})
+        _compiled[key] = compiled
     return _compiled[key]
+
+
+def resources(compiled: CompiledKernel) -> dict[str, int]:
+    """Each thread's registers ("REG") and bytes of stack ("STACK"), among others."""
+    return {
+        name: int(n)
+        for name, n in re.findall(r"(\w+):(\d+)", disassembled(compiled, "cuobjdump", "-res-usage"))
+    }
+
+
+def disassembled(compiled: CompiledKernel, tool: str, *flags: str) -> str:
+    """What one of the CUDA tools in Triton's wheel prints for the machine code."""
+    command = [
+        getattr(triton.knobs.nvidia, tool).path,
+        *flags,
+        compiled.metadata_group[f"{compiled.name}.cubin"],
+    ]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def compile_all(steps: Iterable[Launch], capability: int, device: int | None = None) -> None:

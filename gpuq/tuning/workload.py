@@ -112,7 +112,7 @@ def allocate(operand: Operand, device: torch.device) -> tuple[torch.Tensor, torc
 
 
 def _random(count: int, operand: Operand, qparams: QParams, generator: torch.Generator) -> torch.Tensor:
-    """Stretches of values from faint to full range, so that at any output scale many results are unclipped."""
+    """Stretches from faint to full range, so that at any output scale many results are unclipped."""
     device, stretches = generator.device, 16
     amplitudes = 2.0 ** (torch.arange(stretches, device=device) % 8)
     steps = torch.randn(stretches, -(-count // stretches), generator=generator, device=device)

@@ -16,7 +16,14 @@ from gpuq.runners.compiler import compile_launch
 from tests.kernels import sample
 from tests.support import ROOT, random_q, run_python
 
-TENSOR_CORE_PTX = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma", 120: "mma.sync"}
+# On sm100, Triton gives small tiles to the older instruction.
+TENSOR_CORE_PTX = {
+    80: "mma.sync",
+    89: "mma.sync",
+    90: "wgmma.mma_async",
+    100: "tcgen05.mma|mma.sync",
+    120: "mma.sync",
+}
 
 
 def planned(calls, capability):
@@ -47,9 +54,9 @@ def compile_sample(capability):
         report.append(
             {
                 "name": step.name,
-                "uses_tensor_cores": TENSOR_CORE_PTX[capability] in ptx,
+                "uses_tensor_cores": bool(re.search(TENSOR_CORE_PTX[capability], ptx)),
                 "multiplies": step.multiplies,
-                "inexact": re.findall(r"\b(?:div\.(?:approx|full)|rcp\.approx)\S*", ptx),
+                "inexact": re.findall(r"\b(?:div\.(?:approx|full)|rcp\.approx|\S+\.ftz)\S*", ptx),
                 "shared": compiled.metadata.shared,
             }
         )

@@ -93,11 +93,17 @@ def registers(layer: Layer, config: Config) -> int:
     """An estimate, per thread."""
     outputs = outputs_per_thread(config)
     if config.kernel == "depthwise":
-        return 40 + outputs + outputs // config.block_k * min(layer.window.kernel[0], UNROLLED_ROWS)
+        per_row = outputs // config.block_k
+        return 40 + 3 * outputs // 2 + per_row * min(layer.window.kernel[0], UNROLLED_ROWS)
     # Fitted to compiled kernels. A thread holds constants for a quarter of the tile's channels.
-    constants = config.block_n // 4 * (config.persistent + 2 * (layer.ending == "costly"))
+    costly = layer.ending == "costly"
+    constants = config.block_n // 4 * (config.persistent + layer.weight_zero_points + 4 * costly)
     residual = (1.3 if config.persistent else 0.3) * layer.has_residual
-    return 24 + constants + int(outputs * (1.5 + residual + 0.5 * (layer.ending == "costly")))
+    loads = (
+        config.block_k * (config.block_m / layer.alignment + config.block_n / VECTOR) / (32 * config.warps)
+    )
+    addresses = max(loads - 12, 0) * (7 if config.stages == 1 else 3)
+    return int(24 + constants + addresses + outputs * (1.5 + residual + 0.5 * costly))
 
 
 def resident_blocks(layer: Layer, config: Config, gpu: Gpu) -> int:
@@ -185,7 +191,18 @@ def _tallest_strip(layer: Layer) -> int:
 def candidates(layer: Layer, gpu: Gpu) -> list[Config]:
     """The legal configurations that are worth ranking. None uses inline PTX."""
     offered = _depthwise_candidates(layer) if layer.depthwise else _dot_candidates(layer, gpu)
-    return [c for c in offered if objection(layer, c, gpu) is None and registers(layer, c) <= _MOST_REGISTERS]
+    legal = [
+        c for c in offered if objection(layer, c, gpu) is None and registers(layer, c) <= _MOST_REGISTERS
+    ]
+    return [c for c in legal if layer.depthwise or _loads_vectors(layer, c)] or legal
+
+
+def _loads_vectors(layer: Layer, config: Config) -> bool:
+    """A tile with fewer than 16 bytes for each thread is loaded in smaller pieces."""
+    return (
+        config.block_n * min(config.block_k, config.block_m if layer.has_residual else 256)
+        >= 32 * config.warps * VECTOR
+    )
 
 
 def with_ptx(layer: Layer, config: Config, gpu: Gpu) -> list[Config]:
