@@ -71,7 +71,7 @@ class Preprocessing:
 def for_model(model: Model, **given: Any) -> tuple[Preprocessing, bool]:
     """The preprocessing, and whether its mean and std are a guess. `given` fields outrank the model's own."""
     declared = model.graph.inputs[0]
-    known, guess = _remembered(model) or _from_input(declared), {}
+    known, guess = _remembered(model) or _from_input(declared), dict[str, Any]()
     if ("mean" in given) != ("std" in given) and "mean" not in known:
         raise ValueError("the model does not say how pixels are scaled, so give both --mean and --std")
     if "mean" not in {**known, **given}:
@@ -89,8 +89,9 @@ def _remembered(model: Model) -> dict[str, Any]:
     if "preprocessing" not in model.metadata:
         return {}
     try:
-        fields = model.metadata["preprocessing"].items()
-        return asdict(Preprocessing(**{key: tuple(v) if isinstance(v, list) else v for key, v in fields}))
+        stored = model.metadata["preprocessing"].items()
+        fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored}
+        return asdict(Preprocessing(**fields))
     except (AttributeError, TypeError, ValueError) as error:
         raise ValueError(f"the model's metadata holds a preprocessing that is not valid: {error}") from error
 

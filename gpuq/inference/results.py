@@ -4,13 +4,14 @@ import csv
 import shutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryFile
 from typing import IO, Any
 
 import numpy as np
 
+from gpuq.files import replacing
 from gpuq.terminal import printable
 
 FORMATS = (".csv", ".npy", ".npz")
@@ -40,10 +41,10 @@ class Results:
     def save(self, with_names: bool) -> None:
         """An .npy file has no place for names, so `with_names` lists them in a text file beside it."""
         if self._format == ".npy" and with_names:
-            with _replacing(names_file(self.path)) as partial, partial.open("w", encoding="utf-8") as text:
+            with replacing(names_file(self.path)) as draft, draft.open("w", encoding="utf-8") as text:
                 text.writelines(f"{printable(name)}\n" for name in self._read_names())
-        with _replacing(self.path) as partial:
-            {".csv": self._write_csv, ".npy": self._write_npy, ".npz": self._write_npz}[self._format](partial)
+        with replacing(self.path) as draft:
+            {".csv": self._write_csv, ".npy": self._write_npy, ".npz": self._write_npz}[self._format](draft)
 
     def _spool(self, mode: str, **options: Any) -> IO[Any]:
         return self._files.enter_context(TemporaryFile(mode, dir=self.path.parent, **options))
@@ -106,10 +107,3 @@ def names_file(path: Path) -> Path:
 
 def _write_header(file: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> None:
     np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    with TemporaryDirectory(prefix=".gpuq-", dir=path.parent) as folder:
-        yield Path(folder, "partial")
-        Path(folder, "partial").replace(path)
