@@ -1,0 +1,133 @@
+"""Walks an exported program. Ops that gpuq has go through `rules`, and the rest stay ATen calls."""
+
+import operator
+import re
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from gpuq.graph import aten
+from gpuq.graph.ir import Graph, Ref
+from gpuq.importers.pytorch import sizes
+from gpuq.importers.pytorch.export import pure_twin
+from gpuq.importers.pytorch.rules import RULES, Call
+
+
+def translate(program: ExportedProgram) -> Graph:
+    return _Translator(program).run()
+
+
+class _Translator:
+    def __init__(self, program: ExportedProgram) -> None:
+        self.program, self.graph = program, Graph()
+        # A value is the name of a tensor, or a list of them for an op with several results.
+        self.values: dict[fx.Node, Any] = {}
+        self.labels: Counter[str] = Counter()
+        self.unsupported: set[str] = set()
+
+    def run(self) -> Graph:
+        nodes = list(self.program.graph.nodes)
+        inputs = self._placeholders([node for node in nodes if node.op == "placeholder"])
+        self.sizes = sizes.Sizes(self.graph, {self.values[node]: node.meta["val"] for node in inputs})
+        self.values |= {node: self.sizes.checked(self.values[node]) for node in inputs}
+        specs = self.program.graph_signature.output_specs
+        results = [
+            node for node, spec in zip(nodes[-1].args[0], specs) if spec.kind == OutputKind.USER_OUTPUT
+        ]
+        if not results or not all(isinstance(node, fx.Node) and _is_tensors(node) for node in results):
+            raise TypeError(f"model must return tensors, or tuples, lists and dicts of them, got {results}")
+        for node in _needed(nodes, results):
+            if node.op == "call_function":
+                self.values[node] = self._call(node)
+        if self.unsupported:
+            raise ValueError(f"model uses ops that gpuq cannot run: {', '.join(sorted(self.unsupported))}")
+        names = [self.values[node] for node in results]
+        self.graph.outputs = pytree.tree_unflatten(names, self.program.call_spec.out_spec)
+        return self.graph
+
+    def _placeholders(self, nodes: list[fx.Node]) -> list[fx.Node]:
+        """Declare the constants and the inputs, and return the inputs."""
+        tensors, inputs = {**self.program.state_dict, **self.program.constants}, []
+        for node, spec in zip(nodes, self.program.graph_signature.input_specs):
+            if spec.kind == InputKind.USER_INPUT:
+                value = node.meta["val"]
+                shape = map(sizes.example, value.shape)
+                self.values[node] = self.graph.input(
+                    node.name, shape, value.dtype, free=sizes.free_axes(value)
+                )
+                inputs.append(node)
+            elif node.users:
+                self.values[node] = self.graph.constant(tensors[spec.target].detach().cpu(), spec.target)
+        return inputs
+
+    def _call(self, node: fx.Node) -> Any:
+        op: Any = node.target
+        if op is operator.getitem:
+            results, index = self.values[node.args[0]], node.args[1]  # type: ignore[index]
+            return (
+                results[index] if isinstance(results, list) else self.graph.add("item", results, index=index)
+            )
+        if not isinstance(op, torch._ops.OpOverload):
+            return self._refuse(op)
+        op = pure_twin(op) or op
+        name = op.overloadpacket.__name__
+        call = Call(self.graph, self._label(node, name), name, node, self.values, self.sizes)
+        if name in RULES:
+            arguments = [
+                self._argument(node, index, entry) for index, entry in enumerate(op._schema.arguments)
+            ]
+            if (result := RULES[name](call, *arguments)) is not None:
+                return result
+        if not aten.is_allowed(str(op)):
+            return self._refuse(op)
+        args, kwargs = fx.map_arg((node.args, dict(node.kwargs)), self._reference)
+        leading = [args[0].name] if args and isinstance(args[0], Ref) and _is_tensors(node.args[0]) else []
+        target = str(op).removeprefix("aten.")
+        return call.emit("aten", *leading, target=target, args=args[len(leading) :], kwargs=dict(kwargs))
+
+    def _refuse(self, op: Any) -> str:
+        self.unsupported.add(str(op))
+        return "unsupported"
+
+    def _reference(self, node: fx.Node) -> Any:
+        return Ref(self.values[node]) if node in self.values else self.sizes.option(node.meta["val"])
+
+    @staticmethod
+    def _argument(node: fx.Node, index: int, entry: Any) -> Any:
+        return (
+            node.args[index] if index < len(node.args) else node.kwargs.get(entry.name, entry.default_value)
+        )
+
+    def _label(self, node: fx.Node, op: str) -> str:
+        """A layer's path among the modules, so that users know it. A second call of it ends in "#2"."""
+        path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
+        path = re.sub(r"@\d+$", "", path)
+        is_layer = kind.startswith("torch.nn.") or (
+            re.search(r"Conv|Norm|Linear", kind) and re.search(_OWN, op)
+        )
+        label = path if path and is_layer else f"{path}.{op}".lstrip(".")
+        self.labels[label] += 1
+        return label if self.labels[label] == 1 else f"{label}#{self.labels[label]}"
+
+
+# The ops that a subclass of a PyTorch layer is named for.
+_OWN = r"conv|norm|linear"
+
+
+def _is_tensors(node: Any) -> bool:
+    """Whether this is no arithmetic on sizes, which is rebuilt from its formula where it is used."""
+    value = node.meta.get("val")
+    return not isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool, int, float))
+
+
+def _needed(nodes: list[fx.Node], results: list[fx.Node]) -> list[fx.Node]:
+    needed = set(results)
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(filter(_is_tensors, node.all_input_nodes))
+    return [node for node in nodes if node in needed]

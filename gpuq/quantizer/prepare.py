@@ -1,0 +1,73 @@
+"""Rewrites a float graph into the layers that have int8 kernels."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gpuq.graph.fuse import fuse_float
+from gpuq.graph.infer import infer
+from gpuq.graph.ir import Graph, Node, Ref
+from gpuq.graph.simplify import remove_dead, simplify
+
+
+def prepare(graph: Graph) -> Graph:
+    graph = simplify(graph)
+    values = infer(graph)
+    graph = graph.with_nodes(graph.nodes)
+    graph = fuse_float(graph.with_nodes([_as_affine(node, graph, values) or node for node in graph.nodes]))
+    for name, constant in graph.constants.items():
+        if isinstance(constant, torch.Tensor) and constant.is_floating_point() and constant.isnan().any():
+            raise ValueError(f"model holds NaN in {name}")
+    return remove_dead(_merge_affines(graph))
+
+
+def _as_affine(node: Node, graph: Graph, values: dict[str, Any]) -> Node | None:
+    """Arithmetic with one constant per channel as an affine op, so that the constant is not rounded."""
+    op, operands = node.op, node.reads
+    if op == "aten" and node.options["target"].removeprefix("aten.") == "div.Tensor":
+        op = "div" if all(isinstance(arg, Ref) for arg in node.options.get("args", ())) else op
+    if op not in ("add", "sub", "mul", "div") or len(operands) != 2:
+        return None
+    side = int(operands[0] in graph.constants)
+    x, constant = values[operands[side]], graph.constants.get(operands[1 - side])
+    if not isinstance(constant, torch.Tensor) or not isinstance(x, torch.Tensor) or (op, side) == ("div", 1):
+        return None
+    if not x.is_floating_point() or not max(constant.dim(), 2) <= x.dim():
+        return None
+    channels = (*[1] * (x.dim() - constant.dim()), *constant.shape)[1]
+    if constant.numel() != channels or channels not in (1, x.shape[1]):
+        return None
+    vector = constant.float().flatten().expand(x.shape[1]).contiguous()
+    weight, bias = {
+        "add": (None, vector),
+        "sub": (-torch.ones_like(vector), vector) if side else (None, -vector),
+        "mul": (vector, None),
+        "div": (1 / vector, None),
+    }[op]
+    terms = [None if term is None else graph.constant(term, f"{node.name}.term") for term in (weight, bias)]
+    options = {"activation": node.options.get("activation")}
+    return replace(node, op="affine", inputs=(operands[side], *terms), options=options)
+
+
+def _merge_affines(graph: Graph) -> Graph:
+    """Two affine ops in a row, as in `(x - mean) / std`, round once."""
+    readers, nodes = graph.readers(), dict[str, Node]()
+    for node in graph.nodes:
+        first = nodes.get(node.input(0) or "")
+        if (
+            first is not None
+            and first.op == node.op == "affine"
+            and not first.options.get("activation")
+            and len(readers[first.name]) == 1
+            and all(name in graph.constants for name in (*first.reads[1:], *node.reads[1:]))
+        ):
+            weight, next_weight = (graph.constants.get(n.input(1) or "", 1.0) for n in (first, node))
+            bias, next_bias = (graph.constants.get(n.input(2) or "", 0.0) for n in (first, node))
+            terms: Any = (weight * next_weight, bias * next_weight + next_bias)  # type: ignore[operator]
+            names = [graph.constant(t, f"{node.name}.term") if torch.is_tensor(t) else None for t in terms]
+            node = replace(
+                node, inputs=(first.inputs[0], *names), fused=(*first.fused, first.name, *node.fused)
+            )
+        nodes[node.name] = node
+    return graph.with_nodes(nodes.values())

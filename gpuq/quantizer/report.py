@@ -1,0 +1,105 @@
+"""What the quantizer did to each layer, as a table and as a plot."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+
+from gpuq.graph.layers import Layer
+from gpuq.terminal import printable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_INT8, _FLOAT = "tab:blue", "tab:orange"
+
+
+@dataclass(frozen=True)
+class Report:
+    """Errors are root-mean-square at the model's outputs, as a share of the outputs' standard deviation.
+
+    `error` is the whole model's. `errors` holds what each int8 layer adds, and they add up in squares.
+    """
+
+    layers: tuple[Layer, ...]
+    errors: dict[str, float]
+    error: float | None = None
+    inputs: int = 0
+    outliers: int = 0
+
+    @property
+    def int8_share(self) -> float:
+        """The share of the multiplies in convolutions and linear layers that are int8."""
+        total = sum(layer.multiplies for layer in self.layers)
+        return (
+            sum(layer.multiplies for layer in self.layers if layer.kind == "int8") / total if total else 1.0
+        )
+
+    @property
+    def float_layers(self) -> list[str]:
+        return [layer.name for layer in self.layers if layer.kind == "float"]
+
+    def summary(self) -> str:
+        floats = self.float_layers
+        lines = [
+            f"{len(self.layers) - len(floats)} of {len(self.layers)} layers "
+            f"and {self.int8_share:.1%} of the multiplies are int8."
+        ]
+        if floats:
+            lines.append(
+                f"Float layers, whose last bits differ between devices: {printable(', '.join(floats))}."
+            )
+        if self.error is not None:
+            lines.append(f"Output error on the calibration data: {self.error:.1%}.")
+        if self.outliers:
+            lines.append(f"Calibration inputs left out as outliers: {self.outliers} of {self.inputs}.")
+        return "\n".join(lines)
+
+    def table(self) -> Table:
+        table = Table(box=None, pad_edge=False)
+        for title in ("layer", "op", "type", "adds error", "fused with", "notes"):
+            table.add_column(title, justify="right" if title == "adds error" else "left", overflow="fold")
+        for layer in self.layers:
+            error = f"{self.errors[layer.name]:.2%}" if layer.name in self.errors else ""
+            fused = ", ".join(_beside(name, layer.name) for name in layer.fused)
+            cells = layer.name, layer.op, layer.kind, error, fused, "; ".join(layer.notes)
+            table.add_row(
+                *(Text(printable(cell)) for cell in cells), style="yellow" * (layer.kind == "float")
+            )
+        return table
+
+    def plot(self) -> "Figure":
+        """A bar for each layer, in running order. Save it with `savefig`, or show it in a notebook."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(8, 1.6 + 0.16 * len(self.layers)), layout="constrained")
+        axes, rows = figure.subplots(), range(len(self.layers))
+        axes.barh(
+            rows, [100 * self.errors.get(layer.name, 0) for layer in self.layers], color=_INT8, label="int8"
+        )
+        if floats := [row for row, layer in zip(rows, self.layers) if layer.kind == "float"]:
+            axes.scatter([0] * len(floats), floats, color=_FLOAT, label="float", clip_on=False, zorder=3)
+        axes.set_yticks(rows, [printable(layer.name) for layer in self.layers], fontsize=7, parse_math=False)
+        axes.set(xlabel="error added at the outputs (% of their standard deviation)", xlim=(0, None))
+        axes.set_ylim(len(self.layers), -1)
+        whole = "" if self.error is None else f", output error {self.error:.1%}"
+        axes.set_title(f"{self.int8_share:.1%} of the multiplies in int8{whole}")
+        axes.grid(axis="x", alpha=0.3)
+        axes.legend(loc="best")
+        return figure
+
+    def __rich__(self) -> Group:
+        return Group(self.table(), Text(), Text(self.summary()))
+
+    def __repr__(self) -> str:
+        console = Console(width=160, color_system=None, force_jupyter=False)
+        with console.capture() as captured:
+            console.print(self)
+        return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def _beside(name: str, layer: str) -> str:
+    """A name without the parent module that it shares with the layer."""
+    return name.removeprefix(layer.rpartition(".")[0] + ".")
