@@ -108,7 +108,10 @@ def upsampler(height, width):
     large = file.op(
         "TRANSPOSE_CONV", [doubled, w, x, bias], y, "TransposeConv", **window_options(2, "same", None)
     )
-    return file, (resized, large, file.op("RESHAPE", [large, [1, -1, 3]], y))
+    cropped = file.op(
+        "SLICE", [large, [0, 1, 0, 0], file.op("SHAPE", [resized], int32, "Shape", outType=2)], y
+    )
+    return file, (resized, large, cropped, file.op("RESHAPE", [large, [1, -1, 3]], y))
 
 
 def test_a_file_may_leave_the_image_size_open(reference, load):

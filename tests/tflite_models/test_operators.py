@@ -11,6 +11,7 @@ from tests.tflite_models.cases import Draw, conv, every_value, window_options
 pytestmark = pytest.mark.usefixtures("reference")
 
 SHAPE = (1, 6, 8, 4)
+FORMS = [(torch.int8, False), (torch.int8, True), (torch.uint8, True), (torch.float32, True)]
 SIDES = [[0, 0], [1, 2], [3, 0], [0, 0]]
 POOL = {"filterHeight": 3, "filterWidth": 2}
 SLICE = "StridedSlice"
@@ -113,7 +114,7 @@ class Case:
         return compare(self.file.finish(*outputs), *self.data, tolerance=tolerance)
 
 
-@pytest.mark.parametrize("after_pool", [False, True])
+@pytest.mark.parametrize(("dtype", "after_pool"), FORMS)
 @pytest.mark.parametrize(("name", "constants", "table", "options"), KEEPING + RESCALING)
 def test_one_input(compare, dtype, after_pool, name, constants, table, options):
     case = Case(dtype, after_pool=after_pool)
@@ -161,6 +162,12 @@ def test_a_chain_of_pointwise_operators_is_one_lookup(compare, dtype):
     real = op("ELU", [op("DEQUANTIZE", [shifted], torch.float32)], torch.float32)
     model = case.check(compare, op("QUANTIZE", [real], case.new_kind()))
     assert [layer.op for layer in model.layers()] == ["lookup"]
+
+
+@pytest.mark.parametrize("name", ["NEG", "SQUARE"])
+def test_functions_that_the_converter_leaves_in_float(compare, name):
+    case = Case(torch.float32)
+    case.check(compare, case.file.op(name, [case.x], torch.float32))
 
 
 @pytest.mark.parametrize("name", ["LOG", "SQRT", "RSQRT"])

@@ -23,6 +23,7 @@ from gpuq.graph.operators import OPERATORS
 from gpuq.importers.tflite.file import File, Operator, Tensor
 from gpuq.importers.tflite.sizes import Size, example
 from gpuq.quant import QParams, QTensor
+from gpuq.spec.checks import dimension
 
 TO_NCHW, TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 # Where a file leaves the image's size open, shapes are checked at this one.
@@ -132,18 +133,19 @@ class Builder:
             )
         return data
 
+    def extents(self, position: int) -> list[Any]:
+        return self.numbers(self.index(position)).ravel().tolist()
+
     def integers(self, position: int) -> list[int]:
         index = self.index(position)
         return _fixed(self.numbers(index), self.file.tensors[index]).ravel().tolist()
 
-    def axis(self, x: Value, axis: int, rank: int | None = None) -> int:
+    def axis(self, x: Value, axis: int) -> int:
         """An axis that the operator works across, counted from the front."""
-        rank = x.rank if rank is None else rank
-        if not -rank <= axis < rank:
-            raise ValueError(f"axis {axis} is out of range for shape {x.shape}")
-        if axis % rank == 0 and x.batched:
+        axis = dimension("axis", axis, x.rank)
+        if axis == 0 and x.batched:
             self.pin_batch()
-        return axis % rank
+        return axis
 
     @property
     def result(self) -> Tensor:

@@ -30,7 +30,7 @@ def conv(b: Builder) -> Value:
 
 def conv_transpose(b: Builder) -> Value:
     x, weight = b.layout(b.input(2), nchw=True), _weight(b, b.input(1), (3, 0, 1, 2))
-    wanted, stride = [example(n) for n in b.numbers(b.index(0)).ravel().tolist()], _pair(b, "Stride{}")
+    wanted, stride = [example(n) for n in b.extents(0)], _pair(b, "Stride{}")
     if len(wanted) != 4 or min(stride) < 1:
         raise ValueError(
             f"it needs a result of shape (N, H, W, C) and a positive stride, got {wanted}, {stride}"
@@ -73,7 +73,7 @@ def resize(b: Builder) -> Value:
     return b.add(
         "resize",
         b.layout(b.input(), nchw=True),
-        size=b.numbers(b.index(1)).ravel().tolist(),
+        size=b.extents(1),
         mode="bilinear" if b.op.kind == "RESIZE_BILINEAR" else "nearest",
         coordinates="align_corners" if corners else "half_pixel" if centers else "asymmetric",
         numerics="tflite",

@@ -5,17 +5,19 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuq.importers.tflite.builder import Builder, Value
 from gpuq.importers.tflite.file import schema
 from gpuq.importers.tflite.pointwise import fused_activation
-from gpuq.importers.tflite.sizes import strided_index
+from gpuq.importers.tflite.sizes import example, strided_index
+from gpuq.spec.checks import dimension
 
 
 def reshape(b: Builder) -> Value:
     if b.has(1) and b.numbers(b.index(1)).ndim == 1:
-        return b.reshape(b.input(), b.numbers(b.index(1)).tolist())
+        return b.reshape(b.input(), b.extents(1))
     shape = b.op.option("NewShapeAsNumpy").tolist() if b.op.option("NewShapeLength") else []
     return b.reshape(b.input(), [] if shape == [0] else shape)
 
@@ -23,7 +25,9 @@ def reshape(b: Builder) -> Value:
 def squeeze(b: Builder) -> Value:
     x = b.input()
     named = b.op.option("SqueezeDimsAsNumpy").tolist() if b.op.option("SqueezeDimsLength") else []
-    axes = [range(x.rank)[axis] for axis in named] or [axis for axis, n in enumerate(x.shape) if n == 1]
+    axes = [dimension("axis", axis, x.rank) for axis in named] or [
+        axis for axis, n in enumerate(x.shape) if n == 1
+    ]
     return b.reshape(x, [n for axis, n in enumerate(b.shape(x)) if axis not in axes])
 
 
@@ -33,7 +37,7 @@ def expand_dims(b: Builder) -> Value:
 
 def _with_axis(b: Builder, x: Value, axis: int) -> Value:
     shape = b.shape(x)
-    shape.insert(range(x.rank + 1)[axis], 1)
+    shape.insert(dimension("axis", axis, x.rank + 1), 1)
     return b.reshape(x, shape)
 
 
@@ -48,12 +52,16 @@ def transpose(b: Builder) -> Value:
 
 
 def _slice(b: Builder, x: Value, axis: int, part: slice) -> Value:
-    whole = part.indices(x.shape[axis]) == (0, x.shape[axis], 1)
-    if whole and (axis == 0 or part.stop is None or not b.any_size):
+    fixed = axis == 0 or not b.any_size
+    if part == slice(None) or (fixed and _at_example(part).indices(x.shape[axis]) == (0, x.shape[axis], 1)):
         return x
     return b.add(
         "slice", x, dim=x.dim(b.axis(x, axis)), start=part.start, stop=part.stop, step=part.step or 1
     )
+
+
+def _at_example(part: slice) -> slice:
+    return slice(*map(example, (part.start, part.stop, part.step)))
 
 
 def _index(b: Builder, x: Value, index: Sequence[Any]) -> Value:
@@ -75,11 +83,11 @@ def _index(b: Builder, x: Value, index: Sequence[Any]) -> Value:
 
 
 def strided_slice(b: Builder) -> Value:
-    return _index(b, b.input(), strided_index(b.op, *map(b.integers, (1, 2, 3))))
+    return _index(b, b.input(), strided_index(b.op, b.extents(1), b.extents(2), b.integers(3)))
 
 
 def slice_(b: Builder) -> Value:
-    bounds = zip(b.integers(1), b.integers(2), strict=True)
+    bounds = zip(b.extents(1), b.extents(2), strict=True)
     return _index(b, b.input(), [slice(start, None if n == -1 else start + n) for start, n in bounds])
 
 
@@ -101,7 +109,7 @@ def split(b: Builder) -> list[Value]:
 
 def unpack(b: Builder) -> list[Value]:
     x = b.input()
-    axis = range(x.rank)[b.op.option("Axis")]
+    axis = dimension("axis", b.op.option("Axis"), x.rank)
     if x.shape[axis] != len(b.op.outputs):
         raise ValueError(f"axis {axis} of shape {x.shape} does not give {len(b.op.outputs)} results")
     return [_index(b, x, [*[slice(None)] * axis, i]) for i in range(x.shape[axis])]
@@ -110,7 +118,7 @@ def unpack(b: Builder) -> list[Value]:
 def reverse(b: Builder) -> Value:
     x = b.input()
     for axis in b.integers(1):
-        x = _slice(b, x, range(x.rank)[axis], slice(None, None, -1))
+        x = _slice(b, x, dimension("axis", axis, x.rank), slice(None, None, -1))
     return x
 
 
@@ -177,13 +185,13 @@ def tile(b: Builder) -> Value:
 def broadcast_to(b: Builder) -> Value:
     x, shape = b.input(), b.integers(1)
     x = b.reshape(x, [1] * (len(shape) - x.rank) + b.shape(x))
-    if torch.broadcast_shapes(x.shape, shape) != tuple(shape):
+    if np.broadcast_shapes(x.shape, shape) != tuple(shape):
         raise ValueError(f"shape {x.shape} does not broadcast to {shape}")
     return _repeat(b, x, [new // old for new, old in zip(shape, x.shape)])
 
 
 def pad(b: Builder) -> Value:
-    x, sides = b.input(), b.integers(1)
+    x, sides = b.input(), b.extents(1)
     if b.op.kind == "MIRROR_PAD":
         return _pad(
             b,
@@ -199,9 +207,9 @@ def pad(b: Builder) -> Value:
     return _pad(b, x, sides, value=float(value))
 
 
-def _pad(b: Builder, x: Value, sides: list[int], **options: Any) -> Value:
+def _pad(b: Builder, x: Value, sides: list[Any], **options: Any) -> Value:
     """`sides` holds (before, after) for each of the file's axes."""
-    if len(sides) != 2 * x.rank or min(sides, default=0) < 0:
+    if len(sides) != 2 * x.rank or min(map(example, sides), default=0) < 0:
         raise ValueError(f"padding {sides} does not fit shape {x.shape}")
     x = b.layout(x, nchw=x.rank == 4)
     pairs = {
@@ -231,9 +239,9 @@ def space_to_depth(b: Builder) -> Value:
     return _rearranged(b, x, [n, h // k, k, w // k, k, c], [0, 1, 3, 2, 4, 5], [n, h // k, w // k, -1])
 
 
-def _blocks(b: Builder) -> tuple[Value, int, int, list[int]]:
+def _blocks(b: Builder) -> tuple[Value, int, int, list[Any]]:
     """The input as an image, the block's height and width, and the padding or crop of all four axes."""
-    x, block, sides = b.input(), b.integers(1), b.integers(2)
+    x, block, sides = b.input(), b.integers(1), b.extents(2)
     if x.rank not in (3, 4) or len(block) != x.rank - 2 or len(sides) != 2 * len(block):
         raise ValueError(f"block {block} and sides {sides} do not fit shape {x.shape}")
     if b.batch > 1:  # the file interleaves its samples along axis 0
@@ -258,7 +266,7 @@ def batch_to_space(b: Builder) -> Value:
     x = _rearranged(
         b, x, [1, rows, columns, -1, h, w, c], [0, 3, 4, 1, 5, 2, 6], [-1, h * rows, w * columns, c]
     )
-    crop = [slice(None), slice(sides[2], -sides[3] or None), slice(sides[4], -sides[5] or None)]
+    crop = [slice(None), slice(sides[2], h * rows - sides[3]), slice(sides[4], w * columns - sides[5])]
     return _index(b, x, crop if b.input().rank == 4 else [*crop[:2], 0])
 
 

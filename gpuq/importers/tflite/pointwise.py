@@ -4,6 +4,7 @@ from functools import partial
 from math import inf
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuq.graph import aten
@@ -106,7 +107,7 @@ def _lookup(b: Builder, x: Value, table: QTensor, **options: Any) -> Value:
 def _operands(b: Builder) -> list[Value]:
     """Both inputs, of one rank and in one layout."""
     pair = b.input(0), b.input(1)
-    shape = torch.broadcast_shapes(*(x.shape for x in pair))
+    shape = np.broadcast_shapes(*(x.shape for x in pair))
     nchw, operands = len(shape) == 4 and any(x.nchw for x in pair), []
     for x in pair:
         if x.rank < len(shape):

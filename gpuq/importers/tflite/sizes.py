@@ -61,7 +61,7 @@ def strided_index(op: Operator, begin: Any, end: Any, strides: Any) -> list[Any]
         if ellipsis or new:
             index.append(... if ellipsis else None)
         elif shrunk:
-            index.append(0 if from_start else start)
+            index.append(0 if from_start else int(start))
         else:
             stop = start + stop if op.option("Offset") else stop
             index.append(slice(None if from_start else start, None if to_end else stop, step))
@@ -92,7 +92,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def compute(op: Operator, inputs: list[np.ndarray]) -> list[np.ndarray]:
-    results = FUNCTIONS[op.kind](op, *(x.astype(object) for x in inputs))
+    try:
+        results = FUNCTIONS[op.kind](op, *(x.astype(object) for x in inputs))
+    except (TypeError, IndexError) as error:
+        raise ValueError(f"it cannot take operands of shapes {[x.shape for x in inputs[:8]]}") from error
     arrays = [np.asarray(x, object) for x in (results if isinstance(results, list) else [results])]
     for array in arrays:
         if array.size > MAX_LENGTH:
