@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from gpuq.graph.ir import map_options
-from gpuq.launch import check
 from gpuq.quant import QParams, QTensor, static
 from gpuq.ref.window import Window
 from gpuq.spec import window
 from gpuq.spec.resize import Resize
+from gpuq.validation import check
 
 Tensor = torch.Tensor
 

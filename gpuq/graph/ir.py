@@ -46,7 +46,12 @@ class Node:
     @property
     def reads(self) -> list[str]:
         """The names of all the values that it needs, those in its options included."""
-        names = [name for name in self.inputs if name is not None]
+        return [name for name in self.inputs if name is not None] + self.refs
+
+    @property
+    def refs(self) -> list[str]:
+        """The names of the run-time values in its options."""
+        names: list[str] = []
         map_options(self.options, Ref, lambda ref: names.append(ref.name))
         return names
 

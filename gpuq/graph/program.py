@@ -12,13 +12,14 @@ from gpuq.graph.evaluate import last_reads, options_on
 from gpuq.graph.infer import on_meta
 from gpuq.graph.ir import Graph, Node, Ref, map_options
 from gpuq.graph.lowering.concat import concat_in_place
+from gpuq.graph.lowering.reuse import overwrite_dead_terms
 from gpuq.graph.operators import OPERATORS, WEIGHTED, form, is_integer
 from gpuq.quant import QParams, QTensor, unchecked
 from gpuq.spec.operand import dense_strides
 
 Function = Callable[..., Any]
-# A buffer's shape is remembered for this many input shapes.
-_MAX_SHAPES = 1024
+# What follows from the inputs' shapes is remembered for this many of them.
+MAX_SHAPES = 1024
 
 
 class Step(NamedTuple):
@@ -76,8 +77,9 @@ class Program:
 def build(graph: Graph, values: dict[str, Any], device: torch.device) -> tuple[Program, Program]:
     """The program for eager calls, and one without writes in place for tracers. They share their weights."""
     binder = Binder(graph, values, device)
+    in_place = overwrite_dead_terms(concat_in_place(graph, values), values)
     with torch.inference_mode(False):  # a model that is built there can be traced elsewhere
-        return Program(concat_in_place(graph, values), binder), Program(graph, binder)
+        return Program(in_place, binder), Program(graph, binder)
 
 
 class Binder:
@@ -118,13 +120,18 @@ class Binder:
             function = partial(_view, form(node.op, (), options), self.values[node.name].qparams)
         else:
             function = form(node.op, examples, options)
+        if (term := options.pop("overwrites", None)) is not None:
+            function = partial(function, **options)
+            if node.op == "add":
+                return partial(_add_in_place, function, inputs.index(term)), inputs
+            return partial(_conv_in_place, function), [*inputs, term]
         for key in list(options):
-            if replace(node, inputs=(), options={key: options[key]}).reads:
+            if replace(node, options={key: options[key]}).refs:
                 keywords[key] = options.pop(key)
         function = partial(function, **options)
         if not keywords:
             return function, inputs
-        names = Node("", "", options=keywords).reads
+        names = replace(node, options=keywords).refs
         if all(isinstance(value, Ref) for value in keywords.values()):
             return partial(_with_keywords, function, tuple(keywords)), [*inputs, *names]
         return partial(_with_nested_keywords, function, keywords, names), [*inputs, *names]
@@ -159,7 +166,7 @@ class _Allocator:
         if layout is None:
             batch, _, *size = self.producer(*on_meta(inputs)).shape
             shape = (batch, self.channels, *size)
-            if len(self.layouts) >= _MAX_SHAPES:
+            if len(self.layouts) >= MAX_SHAPES:
                 self.layouts.clear()
             layout = self.layouts[key] = shape, dense_strides(shape, channels_last=True)
         return torch.empty_strided(*layout, dtype=self.dtype, device=self.device)
@@ -172,6 +179,15 @@ def _relabel(x: QTensor, qparams: QParams) -> QTensor:
 def _view(view: Function, qparams: QParams, x: QTensor, *inputs: Any, **options: Any) -> QTensor:
     data = view(x.data, *inputs, **options)
     return unchecked(data, qparams) if qparams.axis is None else QTensor(data, qparams)
+
+
+def _conv_in_place(conv: Function, x: Any, residual: QTensor) -> QTensor:
+    return conv(x, residual=residual, out=residual.data)
+
+
+def _add_in_place(add: Function, index: int, a: QTensor, b: QTensor) -> QTensor:
+    """At another input size, one term may be broadcast."""
+    return add(a, b, out=(a, b)[index].data if a.shape == b.shape else None)
 
 
 def _with_keywords(function: Function, keys: tuple[str, ...], *values: Any) -> Any:

@@ -117,7 +117,7 @@ def _fold_padding(graph: Graph) -> Graph:
         own = node.options.get("padding", 0)
         zeros = pad.options.get("mode", "constant") == "constant" and not pad.options.get("value")
         spatial = min(amounts, default=0) >= 0 and not any(amounts[2 * len(kernel) :])
-        if not (zeros and spatial) or own == "same" or "input_dilation" in node.options or _has_refs(node):
+        if not (zeros and spatial) or own == "same" or "input_dilation" in node.options or node.refs:
             return node
         amounts = (*amounts, *[0] * 2 * len(kernel))
         padding = tuple(
@@ -128,7 +128,3 @@ def _fold_padding(graph: Graph) -> Graph:
         return node.with_options(padding=padding)
 
     return graph.with_nodes(map(folded, graph.nodes))
-
-
-def _has_refs(node: Node) -> bool:
-    return len(node.reads) > sum(name is not None for name in node.inputs)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 import zlib
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import safetensors
 import safetensors.torch
 import torch
 
+from gpuq.files import replacing
 from gpuq.graph import codec, limits
 from gpuq.graph.infer import infer
 from gpuq.graph.model import Model
@@ -30,7 +30,8 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     metadata = {"gpuq_format": str(FORMAT_VERSION), "model": text, "checksum": checksum(text, tensors)}
     contents = safetensors.torch.save(tensors, metadata)
     limits.check_file(len(contents))
-    _replace(Path(path), contents)
+    with replacing(Path(path)) as draft:
+        draft.write_bytes(contents)
 
 
 def read(path: Path, float_io: bool | None) -> Model:
@@ -61,17 +62,3 @@ def checksum(text: str, tensors: dict[str, torch.Tensor]) -> str:
         crc = zlib.crc32(f"{key} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
         crc = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, crc)
     return f"{crc:08x}"
-
-
-def _replace(path: Path, contents: bytes) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)

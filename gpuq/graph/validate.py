@@ -11,8 +11,8 @@ from gpuq.graph.ir import Graph, Input, Node
 from gpuq.graph.operators import OPERATORS
 from gpuq.quant import QParams, QTensor
 
-# Lowering sets the first two. From a file, they could make a layer write over a value that is not its own.
-_RESERVED_OPTIONS = ("out", "input_qparams", "config")
+# These are lowering's to set. From a file, some could make a layer write over a value that is still in use.
+_RESERVED_OPTIONS = ("out", "overwrites", "input_qparams", "config")
 
 
 def validate(graph: Graph) -> dict[str, Any]:

@@ -144,6 +144,23 @@ def test_formulas_that_see_stored_values_keep_their_bits(op, options, numerics, 
         assert_same(Model(graph)(example(graph)), evaluate(graph, example(graph)))
 
 
+def test_a_sum_overwrites_only_a_term_that_is_dead(reference):
+    net = Network(channels=16, quantized_input=True)
+    first = net.conv(net.conv(net.x, 16), 16, residual=net.x, name="reads the input")
+    second = net.conv(net.conv(first, 16), 16, residual=first, name="block")
+    view = net.graph.add("slice", second, dim=2, start=1)
+    third = net.conv(net.conv(second, 16), 16, residual=second, name="has a live view")
+    fourth = net.conv(third, 16, 3, residual=third, name="convolves its residual")
+    graph = net.finish((net.op("add", net.conv(fourth, 16), fourth, name="sum"), view))
+    x, seen, reused = example(graph), {}, []
+    for node, result in Model(graph).walk(x):
+        if node.op in ("conv", "add") and result.data.data_ptr() in seen:
+            reused.append(node.name)
+        seen[result.data.data_ptr()] = result
+    assert reused == ["block", "sum"]
+    assert_same(Model(graph)(x), evaluate(graph, example(graph)))
+
+
 def test_values_are_dropped_after_their_last_read(reference):
     net = Network()
     x = net.x

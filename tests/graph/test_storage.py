@@ -80,7 +80,7 @@ def test_format_version_1_still_opens():
 
 def test_a_failed_save_leaves_the_old_file(path):
     before = path.read_bytes()
-    with mock.patch("os.fsync", side_effect=OSError(28, "full")), pytest.raises(OSError, match=path.name):
+    with mock.patch("os.fsync", side_effect=OSError(28, "full")), pytest.raises(OSError, match="full"):
         gpuq.save(Model(classifier(seed=1)), path)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
 

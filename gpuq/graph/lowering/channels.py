@@ -247,7 +247,9 @@ class _Padder:
         layout = layout[start:stop]
         if len(layout) > len(_aligned(used)):
             self.sparse.add(node.name)
-        part = self.graph.add("slice", node.reads[0], name=f"{node.name}.part", dim=1, start=start, stop=stop)
+        part = node.reads[0]
+        if len(layout) < len(self._layout(part)):
+            part = self.graph.add("slice", part, name=f"{node.name}.part", dim=1, start=start, stop=stop)
         qparams = _spread(self.values[node.name].qparams, layout)
         return replace(node, op="reinterpret", inputs=(part,), options={"qparams": qparams}), layout
 

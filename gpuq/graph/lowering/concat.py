@@ -15,7 +15,7 @@ from gpuq.graph.views import select_channels
 from gpuq.quant import QParams, QTensor
 
 # These take `out`, and with `qparams` their result has the parameters that `infer` found.
-_WRITERS = (
+WRITERS = (
     *("conv", "conv_transpose", "add", "sub", "mul", "affine", "lookup", "requantize", "quantize"),
     *("max_pool", "avg_pool", "adaptive_avg_pool", "global_avg_pool", "pad", "resize", "cat"),
 )
@@ -28,7 +28,7 @@ class _Place:
 
 
 def concat_in_place(graph: Graph, values: dict[str, Any]) -> Graph:
-    """The result relies on the order of its nodes, so no other pass may follow."""
+    """The result relies on the order of its nodes, which no later pass may change or thin out."""
     places, copied = _choose_places(graph, values)
     result = graph.with_nodes([])
     buffers: dict[str, str] = {}
@@ -36,7 +36,7 @@ def concat_in_place(graph: Graph, values: dict[str, Any]) -> Graph:
     def write(node: Node, place: _Place, channels: int) -> None:
         if place.buffer not in buffers:
             whole = values[place.buffer]
-            inputs = (*node.inputs, *node.reads[sum(name is not None for name in node.inputs) :])
+            inputs = (*node.inputs, *node.refs)
             options = {"like": node, "channels": whole.shape[1], "dtype": whole.dtype}
             buffers[place.buffer] = result.add("allocate", *inputs, name=f"{place.buffer}.buffer", **options)
         result.nodes.append(node.with_options(out=Ref(part(place, channels))))
@@ -75,7 +75,7 @@ def _choose_places(graph: Graph, values: dict[str, Any]) -> tuple[dict[str, _Pla
     def writer(name: str) -> str | None:
         while name in producers and producers[name].op == "reinterpret":
             name = producers[name].reads[0]
-        return name if name in producers and producers[name].op in _WRITERS and name not in outputs else None
+        return name if name in producers and producers[name].op in WRITERS and name not in outputs else None
 
     for node in reversed(graph.nodes):
         whole = values[node.name]
@@ -106,7 +106,7 @@ def _choose_places(graph: Graph, values: dict[str, Any]) -> tuple[dict[str, _Pla
 
 
 def _joins_channels(node: Node, whole: Any) -> bool:
-    if not isinstance(whole, QTensor) or not 3 <= len(whole.shape) <= 5 or len(node.reads) > len(node.inputs):
+    if not isinstance(whole, QTensor) or not 3 <= len(whole.shape) <= 5 or node.refs:
         return False
     return node.options.get("dim", 0) % len(whole.shape) == 1
 
