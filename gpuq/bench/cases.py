@@ -1,6 +1,7 @@
 """What every benchmark case shares: where it runs, the check of its output, and its peers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -110,11 +111,17 @@ def checked_seconds(
 
 
 def add_peer(row: Row, name: str, measure: Callable[[], float]) -> None:
-    """A peer that fails, in whatever way, is reported and costs the row nothing else."""
-    try:
+    with skipping(row, name):
         row.peers[name] = measure()
+
+
+@contextmanager
+def skipping(row: Row, part: str) -> Iterator[None]:
+    """A part that fails, in whatever way, is reported and costs the row nothing else."""
+    try:
+        yield
     except Exception as error:
-        row.skipped[name] = describe(error)
+        row.skipped[part] = describe(error)
 
 
 def describe(error: BaseException) -> str:

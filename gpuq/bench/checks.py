@@ -29,7 +29,7 @@ def bit_cases(setting: Setting) -> list[Case]:
     ]
 
 
-def test_cases(setting: Setting, folder: Path) -> list[Case]:
+def suite_cases(setting: Setting, folder: Path) -> list[Case]:
     """The suite in two parts, so that a run that ends between them keeps the kernels' verdict."""
     if setting.tiny:
         target, selections = "test", {"vectors": "tests/test_vectors.py --collect-only -n0"}
@@ -45,14 +45,8 @@ def test_cases(setting: Setting, folder: Path) -> list[Case]:
 
 def sanitizer_cases(setting: Setting, folder: Path) -> list[Case]:
     """The sanitizer needs a GPU. Without one, make only shows that it knows the target."""
-    options = () if setting.on_gpu else ("--dry-run",)
-    return [
-        Case(
-            "sanitize/memcheck and racecheck",
-            partial(_make, folder / "sanitize.log", "sanitize", *options),
-            _LIMIT,
-        )
-    ]
+    name, options = ("memcheck and racecheck", ()) if setting.on_gpu else ("dry run", ("--dry-run",))
+    return [Case(f"sanitize/{name}", partial(_make, folder / "sanitize.log", "sanitize", *options), _LIMIT)]
 
 
 def _equals_cpu(workload: Workload, setting: Setting) -> Row:

@@ -112,6 +112,7 @@ def _ratio(a: float | None, b: float | None, unit: float = 1.0) -> float | None:
 
 def _default_over_best(row: Row) -> float | None:
     timed = [layer for layer in row.values["layers"] if layer["default_seconds"] and layer["best_seconds"]]
-    return _ratio(
-        sum(layer["default_seconds"] for layer in timed), sum(layer["best_seconds"] for layer in timed), 100
+    default, best = (
+        sum(layer["uses"] * layer[key] for layer in timed) for key in ("default_seconds", "best_seconds")
     )
+    return _ratio(default, best, 100)

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -11,11 +11,11 @@ import torch
 import gpuq
 from gpuq import catalog
 from gpuq.bench import networks, peers, timing
-from gpuq.bench.cases import Case, Setting, add_peer, assert_equal, sample
+from gpuq.bench.cases import Case, Setting, add_peer, assert_equal, sample, skipping
 from gpuq.bench.results import Row
 from gpuq.graph.ir import Graph, map_options
 from gpuq.graph.model import Model
-from gpuq.inspection.planning import planned_calls
+from gpuq.inspection.roofline import roofline
 
 # Compiling the peer takes most of a case's time.
 _LIMIT = 400.0
@@ -83,6 +83,11 @@ def eager_case(setting: Setting, workload: Workload) -> Case:
     return Case(f"eager/{workload}", partial(_time_eager, workload, setting), _LIMIT)
 
 
+def layer_seconds(model: Model, *inputs: torch.Tensor) -> dict[str, float]:
+    """Each layer's time within the model. The marks between them add to it, which shows at small batches."""
+    return timing.step_seconds(lambda: (node.name for node, _ in model.walk(*inputs)), model.device)
+
+
 def _seconds(model: Model, inputs: tuple[torch.Tensor, ...], setting: Setting, replay: bool = True) -> float:
     """A sample must equal the reference, and what is timed must equal a plain call."""
     few = sample(inputs) if all(0 in value.free for value in model.inputs) else inputs
@@ -107,9 +112,8 @@ def _time(workload: Workload, setting: Setting) -> Row:
     model, inputs = workload.ready(setting)
     row = Row(_seconds(model, inputs, setting), values={"batch": setting.batch(workload.batch)})
     row.values["peak_bytes"] = _peak_bytes(model, inputs, before, setting)
-    if setting.on_gpu:
-        calls = planned_calls(model, row.values["batch"], setting.gpu)
-        row.floor_seconds = sum(setting.gpu.floor_seconds(call.operations, call.traffic) for call in calls)
+    layers = roofline(model, row.values["batch"], setting.gpu).layers
+    row.floor_seconds = sum(layer.floor_seconds for layer in layers) if setting.on_gpu else None
 
     def peer(float_model: torch.nn.Module) -> float:
         torch.compiler.reset()  # frees the last model, and keeps under the limit of recompiles
@@ -123,6 +127,9 @@ def _time(workload: Workload, setting: Setting) -> Row:
 
     if float_model is not None and (setting.on_gpu or setting.tiny):
         add_peer(row, peers.COMPILED_FP16, partial(peer, float_model))
+    with skipping(row, "the time of each layer"):
+        seconds = layer_seconds(model, *inputs)
+        row.values["layers"] = [{**asdict(layer), "seconds": seconds[layer.name]} for layer in layers]
     return row
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from gpuq import terminal
 from gpuq.bench.goals import Goal
 from gpuq.bench.results import Change, Results
 from gpuq.extras import require
+from gpuq.inspection.tables import print_table
 from gpuq.terminal import printable
 
 _PEER_COLOURS = ("#2a78d6", "#e8833a", "#1baf7a", "#8a63d2", "#c9a400", "#d6558c", "#6b7280", "#0e9aa7")
@@ -25,7 +25,7 @@ def heading(results: Results) -> str:
 def show(results: Results, unreached: list[str]) -> None:
     rows = []
     for name, row in results.rows.items():
-        ratios = ", ".join(f"{row.speedup(peer):.2f}× {peer}" for peer in row.peers)
+        ratios = ", ".join(f"{row.speedup(peer):.3g}× {peer}" for peer in row.peers)
         floor = f"{100 * row.floor_seconds / row.seconds:.0f}%" if row.floor_seconds and row.seconds else ""
         rows.append(
             [
@@ -42,6 +42,19 @@ def show(results: Results, unreached: list[str]) -> None:
         groups = Counter(name.partition("/")[0] for name in unreached)
         notes.append("Not reached in time: " + ", ".join(f"{n} of {group}" for group, n in groups.items()))
     _print(heading(results), ["case", "time", "floor / time", "speed beside its peers"], rows, notes)
+
+
+def show_losses(results: Results, name: str, count: int = 12) -> None:
+    """The layers of one model's row that lose the most time against their floors."""
+    layers = results.rows[name].values.get("layers", []) if name in results.rows else []
+    rows = [
+        [layer["name"], layer["config"] or "", _duration(layer["seconds"]), _duration(layer["floor_seconds"])]
+        for layer in sorted(layers, key=lambda layer: layer["floor_seconds"] - layer["seconds"])[:count]
+    ]
+    if rows:
+        _print(
+            f"Where {name} loses the most.", ["layer", "configuration", "time", "estimated floor"], rows, []
+        )
 
 
 def show_goals(results: Results, goals: list[Goal]) -> None:
@@ -80,12 +93,10 @@ def _print(title: str, headings: list[str], rows: list[list[str]], notes: list[s
     table = Table(*headings, box=box.MARKDOWN)
     for row in rows:
         table.add_row(*map(printable, row))
-    console = terminal.console()
-    console.width = max(console.width, 250)
-    console.print(title)
-    console.print(table)
+    print(title)
+    print_table(table)
     for note in notes:
-        console.print("-", printable(note), soft_wrap=True)
+        print("-", printable(note))
 
 
 def _duration(seconds: float) -> str:
@@ -95,7 +106,7 @@ def _duration(seconds: float) -> str:
 
 def plot(results: Results, path: Path) -> None:
     """A bar for each row that has a peer: its speed beside the main one."""
-    figures = require("matplotlib.figure", "bench", "The plot")
+    figures = require("matplotlib.figure", "plot", "The plot")
     rows = [
         (name, row, next(iter(row.peers))) for name, row in results.rows.items() if row.peers and row.seconds
     ]

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from gpuq.files import replacing
+
 FORMAT = 1
 
 
@@ -39,9 +41,8 @@ class Results:
 
     def write(self, path: Path) -> None:
         """An interruption leaves the file as it was."""
-        draft = path.with_name(path.name + ".part")
-        draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
-        draft.replace(path)
+        with replacing(path) as draft:
+            draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
 
 
 def read(path: Path) -> Results:

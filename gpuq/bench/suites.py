@@ -1,8 +1,9 @@
 """Which cases `gpuq bench` and `gpuq measure` run, the most valuable first."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gpuq
 from gpuq.bench import checks, host, layers, models, ops, start
@@ -61,7 +62,7 @@ def measure(setting: Setting, folder: Path, files: list[str], tuning_seconds: fl
         )
         for workload, share in TUNED.items()
     ]
-    tests = checks.test_cases(setting, folder)
+    tests = checks.suite_cases(setting, folder)
     others = models.cases(setting, UNTUNED, "untuned")
     uint8, *numerics = models.variant_cases(setting, RESNET)
     loaded = models.cases(setting, [Workload(file, batch) for file in files for batch in (1, 64)], "files")
@@ -97,5 +98,12 @@ def _in_environment(setting: Setting, cases: list[Case], **environment: str) -> 
 
 def _tune(workload: Workload, setting: Setting, budget: float) -> Row:
     model, (example,) = workload.ready(setting)
-    tuning = gpuq.tune(model, example, budget=budget)
-    return Row(values={"layers": [asdict(layer) for layer in tuning.layers]})
+    tuning = gpuq.tune(model, example, budget=budget, retune=True, progress=False)
+    return Row(values={"layers": [_tuning_record(layer) for layer in tuning.layers]})
+
+
+def _tuning_record(layer: Any) -> dict[str, Any]:
+    """With each trial's estimate and time, to which the cost model can be fitted."""
+    trials = [{**vars(trial), "config": str(trial.config)} for trial in layer.trials]
+    best = layer.best and str(layer.best)
+    return {**vars(layer), "best": best, "default_seconds": layer.default_seconds, "trials": trials}

@@ -1,7 +1,7 @@
 """Times one function: by CUDA graph replays on a GPU, and by the wall clock elsewhere."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from statistics import median
 from typing import Any
@@ -37,23 +37,56 @@ def seconds(
             check(result)
         return _eager_seconds(lambda: function(*inputs), device, budget)
     with torch.cuda.device(device):
-        l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
-        turns = _rotation(inputs, result, l2_bytes) if rotate else [inputs]
-        graph, results = _captured(lambda: [function(*turn) for turn in turns])
-        graph.replay()
-        if check:
-            check(results[-1])
-        count = int(min(max(budget / _replay_seconds(graph, 1), _LEAST_REPLAYS), _MOST_RUNS))
-        return _replay_seconds(graph, count) / len(turns)
+        return _replayed_seconds(function, inputs, result, budget, rotate, check)
+
+
+def _replayed_seconds(
+    function: Callable[..., Any],
+    inputs: tuple[Any, ...],
+    result: Any,
+    budget: float,
+    rotate: bool,
+    check: Callable[[Any], None] | None,
+) -> float:
+    turns = _rotation(inputs, result) if rotate else [inputs]
+    graph, results = _captured(lambda: [function(*turn) for turn in turns])
+    graph.replay()
+    if check:
+        check(results[-1])
+    count = int(min(max(budget / _median_replay(graph, 1), _LEAST_REPLAYS), _MOST_RUNS))
+    return _median_replay(graph, count) / len(turns)
+
+
+@torch.no_grad()
+def step_seconds(steps: Callable[[], Iterable[str]], device: torch.device) -> dict[str, float]:
+    """The time of each step of a run that yields their names. On a GPU, marks within a graph divide it."""
+    if device.type != "cuda":
+        times = [("", time.perf_counter()), *((name, time.perf_counter()) for name in steps())]
+        return {name: end - start for (_, start), (name, end) in pairwise(times)}
+
+    def mark() -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True, external=True)
+        event.record()
+        return event
+
+    with torch.cuda.device(device):
+        graph, marks = _captured(lambda: [("", mark()), *((name, mark()) for name in steps())])
+        rounds = []
+        for _ in range(2 * _LEAST_REPLAYS):
+            graph.replay()
+            torch.cuda.synchronize()
+            rounds.append([start.elapsed_time(end) / 1e3 for (_, start), (_, end) in pairwise(marks)])
+    return {name: median(times) for (name, _), times in zip(marks[1:], zip(*rounds))}
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _rotation(inputs: tuple[Any, ...], result: Any, l2_bytes: int) -> list[tuple[Any, ...]]:
+def _rotation(inputs: tuple[Any, ...], result: Any) -> list[tuple[Any, ...]]:
     """The inputs, and copies until they and their results fill L2 three times."""
     size = sum(tensor.nbytes for tensor in _tensors((inputs, result)))
+    l2_bytes = torch.cuda.get_device_properties(None).L2_cache_size
     copies = min(3 * l2_bytes // max(size, 1), _MOST_COPIES - 1)
     return [inputs, *(pytree.tree_map_only(torch.Tensor, torch.clone, inputs) for _ in range(copies))]
 
@@ -69,7 +102,7 @@ def _captured(run: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
     return graph, results
 
 
-def _replay_seconds(graph: torch.cuda.CUDAGraph, count: int) -> float:
+def _median_replay(graph: torch.cuda.CUDAGraph, count: int) -> float:
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
     graph.replay()  # keeps the GPU busy while the host gets ahead
     marks[0].record()

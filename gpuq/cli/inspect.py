@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     from gpuq.bench.host import stubbed_seconds
     from gpuq.inspection.layers import inspect_calls
     from gpuq.inspection.planning import planned_calls
-    from gpuq.inspection.tables import figure_table, layer_table
+    from gpuq.inspection.tables import print_figures, print_layers
     from gpuq.inspection.targets import Figure, figures
 
     gpu = gpus.typical(args.arch)
@@ -55,13 +55,12 @@ def run(args: argparse.Namespace) -> int:
             )
         )
     else:
-        console = terminal.console()
-        console.width = max(console.width, 250)  # the terminal may wrap a long row, but no cell is cut
-        console.print(layer_table(layers), "", figure_table(found), "")
+        print_layers(layers)
+        print_figures(found)
         if in_float:
-            console.print(terminal.printable(f"Left to PyTorch, and not counted: {', '.join(in_float)}"))
+            print(terminal.printable(f"Left to PyTorch, and not counted: {', '.join(in_float)}"))
         if floor:
-            console.print(
+            print(
                 f"Estimated floor on a typical {gpu.name} at batch {args.batch}: {floor * 1e3:.3f} ms, "
                 f"or {args.batch / floor:,.0f} inputs/s. Nothing ran on a GPU."
             )

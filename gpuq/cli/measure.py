@@ -55,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
         cases.sort(key=lambda case: case.name in found.rows)
         cases = [c for c in cases if args.again or c.name not in found.rows or found.rows[c.name].error]
     report.show(found, runner.run_cases(cases, found, path, args.budget))
+    for workload in (suites.RESNET, suites.MOBILENET):
+        report.show_losses(found, f"models/{workload}")
     standing = goals.goals(found, [case.name for case in planned])
     (folder / "goals.json").write_text(json.dumps([asdict(goal) for goal in standing], indent=1) + "\n")
     report.show_goals(found, standing)

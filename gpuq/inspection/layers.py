@@ -44,15 +44,15 @@ def inspect_calls(calls: list[Call], gpu: Gpu, twins: bool = True) -> list[Layer
 
 
 def _twins(call: Call, gpu: Gpu) -> dict[str, list[Launch]]:
-    layer, config = call.layer, call.plan.config
-    if layer is None or config is None:
+    layers, config = call.layers, call.plan.config
+    if not layers or config is None:
         return {}
     twins = {}
-    if layer.padding != "none":
+    if any(layer.padding != "none" for layer in layers):
         twins["zero"], twins["nonzero"] = (call.replanned(gpu, config, zero_point) for zero_point in (0, 1))
     if _has_plain_ending(call):
         other = replace(config, ptx=not config.ptx)
-        if tiles.objection(layer, other, gpu) is None:
+        if not any(tiles.objection(layer, other, gpu) for layer in layers):
             twins["ptx" if other.ptx else "portable"] = call.replanned(gpu, other)
     return twins
 
@@ -97,9 +97,10 @@ def _report(
 
 
 def _kind(call: Call) -> str | None:
-    layer, spec = call.layer, call.plan.spec
-    if layer is None or not isinstance(spec, Weighted):
+    spec = call.plan.spec
+    if not call.layers or not isinstance(spec, Weighted):
         return None
+    layer = call.layers[0]
     if layer.depthwise:
         return "depthwise"
     return "first" if layer.staging == "cells" else "dense" if spec.groups == 1 else "grouped"

@@ -2,8 +2,6 @@
 
 import inspect
 import re
-import subprocess
-import tempfile
 from collections.abc import Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,11 +10,9 @@ from os import sched_getaffinity
 from pathlib import Path
 from typing import NamedTuple
 
-import triton
-
 from gpuq.kernels import INTERPRETED, arithmetic, epilogue, sums
 from gpuq.plans.steps import Launch
-from gpuq.runners.compiler import compile_launch, variant
+from gpuq.runners.compiler import compile_launch, disassembled, resources, variant
 from gpuq.spec.operand import VECTOR
 
 Line = tuple[str, int]  # a source file's name and a line of it
@@ -62,19 +58,15 @@ def read_all(steps: Iterable[Launch], capability: int) -> dict[Hashable, Machine
 def read(step: Launch, capability: int) -> MachineCode:
     if INTERPRETED:
         raise RuntimeError("kernels cannot be compiled in a process that started with TRITON_INTERPRET=1")
-    compiled, tools = compile_launch(step, capability), triton.knobs.nvidia
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(compiled.asm["cubin"])
-        usage = _output(tools.cuobjdump.path, "-res-usage", file.name)
-        code = _instructions(_output(tools.nvdisasm.path, "-g", "-c", file.name))
-    resources = dict(re.findall(r"(\w+):(\d+)", usage))
+    compiled = compile_launch(step, capability)
+    used, code = resources(compiled), _instructions(disassembled(compiled, "nvdisasm", "-g", "-c"))
     products = [index for index, one in enumerate(code) if _TENSOR_CORE.match(one.opcode)]
     loops = [range(one.loops_to, end + 1) for end, one in enumerate(code) if one.loops_to is not None]
     return MachineCode(
         kernel=step.name,
-        registers=int(resources["REG"]),
+        registers=used["REG"],
         # A device-side assertion keeps its arguments on the stack, and is no spill.
-        spilled_bytes=int(resources["STACK"]) * any(one.opcode.startswith("LDL") for one in code),
+        spilled_bytes=used["STACK"] * any(one.opcode.startswith("LDL") for one in code),
         shared_memory=compiled.metadata.shared,
         tensor_core=code[products[0]].opcode.split(".")[0] if products else None,
         approximate_divisions=len(
@@ -82,13 +74,9 @@ def read(step: Launch, capability: int) -> MachineCode:
         ),
         instructions=sum(one.opcode != "NOP" for one in code),
         main_loop=min((len(loop) for loop in loops if any(i in loop for i in products)), default=None),
-        tile_loads=_tile_loads(code, compiled.asm["ttir"]),
+        tile_loads=_tile_loads(compiled.asm["ttir"], compiled.asm["ptx"]),
         epilogue=_epilogue(code),
     )
-
-
-def _output(*command: str) -> str:
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def _instructions(listing: str) -> list[_Instruction]:
@@ -113,7 +101,8 @@ def _width(opcode: str) -> int:
     return next((_BYTES[part] for part in opcode.split(".") if part in _BYTES), 4)
 
 
-def _tile_loads(code: list[_Instruction], ir: str) -> dict[str, int]:
+def _tile_loads(ir: str, ptx: str) -> dict[str, int]:
+    """From the PTX, whose line table is exact. The machine code's gives some loads their neighbour's line."""
     locations = dict(re.findall(r"^(#loc\d*) = (.*)$", ir, re.MULTILINE))
 
     def innermost(name: str) -> Line:
@@ -124,22 +113,32 @@ def _tile_loads(code: list[_Instruction], ir: str) -> dict[str, int]:
 
     tiles = re.findall(r"tt\.load .*: tensor<(?!1x)\d+x\d+x!tt\.ptr<i8>> loc\((#loc\d*)\)", ir)
     lines = set(map(innermost, tiles))
-    widths: dict[str, int] = {}
-    for one in code:
-        if one.opcode.startswith("UTMALDG"):
-            widths["TMA"] = VECTOR
-        elif one.opcode.split(".")[0] in ("LDG", "LDGSTS") and one.line in lines:
-            place = "{}:{}".format(*one.line)
-            widths[place] = min(_width(one.opcode), widths.get(place, VECTOR))
+    files = {number: Path(path).name for number, path in re.findall(r'\.file\s+(\d+)\s+"(.*?)"', ptx)}
+    widths, line = {"TMA": VECTOR} if "cp.async.bulk.tensor" in ptx else {}, ("", 0)
+    for text in ptx.splitlines():
+        if found := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", text):
+            line = files[found[1]], int(found[2])
+        elif line in lines and (width := _loaded_bytes(text)):
+            place = "{}:{}".format(*line)
+            widths[place] = min(width, widths.get(place, VECTOR))
     return widths
+
+
+def _loaded_bytes(instruction: str) -> int | None:
+    if found := re.search(r"cp\.async\.c[ag]\.shared\.global.*\], (\w+)", instruction):
+        return int(found[1], 0)
+    if found := re.search(r"ld\.global\S*?(?:\.v(\d))?\.[bus](\d+)\s", instruction):
+        return int(found[1] or 1) * int(found[2]) // 8
+    return None
 
 
 def _epilogue(code: list[_Instruction]) -> float | None:
     """The store's own line addresses and transposes the tile. Of it, only the packing of bytes counts."""
     body, store = _store_sums_lines()
     shared_files = {Path(module.__file__ or "").name for module in (epilogue, arithmetic)}
-    outputs = sum(_width(one.opcode) for one in code if one.opcode.startswith("STG") and one.line in store)
-    if not outputs or not any(one.line[0] in shared_files for one in code):
+    outputs = sum(_width(one.opcode) for one in code if one.opcode.startswith("STG"))
+    lines = {one.line for one in code}
+    if not lines & store or not {name for name, _ in lines} & shared_files:
         return None
     count = sum(
         one.opcode.startswith(("PRMT", "I2I"))

@@ -31,12 +31,12 @@ class Call:
         return self.plan.spec.bytes + 2 * sum(scratch.nbytes for scratch in self.plan.scratches)
 
     @property
-    def layer(self) -> Layer | None:
-        """How the kernels see an op with weights."""
+    def layers(self) -> list[Layer]:
+        """How the kernels see an op with weights: one layer, or a transposed convolution's phases."""
         spec = self.plan.spec
         if not isinstance(spec, Weighted) or self.packed is None or not self.plan.launches:
-            return None
-        return layers(spec, self.packed.centered_fits_int8)[0]
+            return []
+        return layers(spec, self.packed.centered_fits_int8)
 
     def replanned(self, gpu: Gpu, config: Config, zero_point: int | None = None) -> list[Launch]:
         """The launches of this op with weights under `config`, and perhaps another input zero point."""
@@ -44,11 +44,9 @@ class Call:
         assert isinstance(spec, Weighted) and self.packed is not None
         if zero_point is not None:
             spec = replace(spec, x=replace(spec.x, params=replace(spec.x.params, zero_point=zero_point)))
-        result = spec.weight.slot // SLOTS + 2  # it follows the weight and its bias
-        builder = Builder(
-            gpu, (result + 1) * SLOTS, self.packed, lambda _, make: make(), lambda _: None, config
-        )
-        PLANNERS[type(spec)](spec, launch.target(spec, None, result), builder)
+        first_scratch = self.plan.result.slot + SLOTS
+        builder = Builder(gpu, first_scratch, self.packed, lambda _, make: make(), lambda _: None, config)
+        PLANNERS[type(spec)](spec, self.plan.result, builder)
         return builder.launches
 
 

@@ -8,13 +8,13 @@ from rich.text import Text
 
 from gpuq.inspection.layers import LayerReport
 from gpuq.inspection.targets import Figure
-from gpuq.terminal import printable
+from gpuq.terminal import console, printable
 
 _HEADINGS = ("layer", "result", "kernel", "configuration", "regs", "spills", "shared kB", "tensor core")
 _HEADINGS_AFTER = ("loads B", "loop 0/z", "epilogue/PTX", "useful %", "MB", "floor µs")
 
 
-def layer_table(layers: list[LayerReport]) -> Table:
+def print_layers(layers: list[LayerReport]) -> None:
     """A layer of several launches has a line for each."""
     table = Table(*_HEADINGS, *_HEADINGS_AFTER, box=None, pad_edge=False)
     for layer in layers:
@@ -36,10 +36,10 @@ def layer_table(layers: list[LayerReport]) -> Table:
             f"{layer.traffic / 1e6:.2f}",
             f"{layer.floor_seconds * 1e6:.1f}",
         )
-    return table
+    print_table(table)
 
 
-def figure_table(figures: list[Figure]) -> Table:
+def print_figures(figures: list[Figure]) -> None:
     table = Table("figure", "value", "target", "", "worst layer", box=None, pad_edge=False)
     verdicts = {True: Text("met", "green"), False: Text("MISSED", "red"), None: Text()}
     for figure in figures:
@@ -51,7 +51,16 @@ def figure_table(figures: list[Figure]) -> Table:
             verdicts[figure.met],
             Text(printable(figure.worst_layer or "")),
         )
-    return table
+    print_table(table)
+
+
+def print_table(table: Table) -> None:
+    """A terminal may wrap a long row, but no cell is cut."""
+    wide = console()
+    wide.width = 400
+    with wide.capture() as captured:
+        wide.print(table)
+    print(*(line.rstrip() for line in captured.get().splitlines()), "", sep="\n")
 
 
 def _loads(widths: dict[str, int]) -> str:
