@@ -22,14 +22,15 @@ def resize(
     y_params: tl.tuple,
     FORMULA: tl.constexpr,
     REAL: tl.constexpr,
-    PER_CHANNEL: tl.constexpr,
+    X_PER_CHANNEL: tl.constexpr,
+    Y_PER_CHANNEL: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
     """`axes` holds each spatial axis's sampling. `REAL` dequantizes the input and quantizes the result."""
     index, mask = tile_index(sizes, T)
     last: tl.constexpr = len(sizes) - 1
     if REAL:
-        q = read_params(x_params, index[last], sizes[last], PER_CHANNEL[0])
+        q = read_params(x_params, index[last], sizes[last], X_PER_CHANNEL)
     else:
         q = None
     if FORMULA == "nearest":
@@ -58,7 +59,7 @@ def resize(
         elif not REAL:
             result = result.to(tl.int32)
     if REAL:
-        y = read_params(y_params, index[last], sizes[last], PER_CHANNEL[1])
+        y = read_params(y_params, index[last], sizes[last], Y_PER_CHANNEL)
         result = round_steps(divide(result, y[0]), y, None)
     tl.store(address(out, out_strides, index), result.to(out.dtype.element_ty), mask)
 

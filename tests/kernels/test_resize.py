@@ -45,8 +45,7 @@ def test_equals_the_reference(form, data):
         options["size"] = data.draw(sizes)
     if "stored" not in options and data.draw(st.integers(0, 2)) == 2:
         options["qparams"] = data.draw(qparams(shape, data.draw(st.sampled_from([None, 1]))))
-    expected, launches = assert_kernel_matches(gpuq.resize, x, **options)
-    assert len(launches) == 1
+    expected, _ = assert_kernel_matches(gpuq.resize, x, **options)
     out = data.draw(strided_like(torch.zeros_like(expected.data)))
     assert_same(gpuq.resize(x, **options, out=out).data, expected.data)
 

@@ -46,7 +46,6 @@ def test_in_place_and_empty(numerics):
 
 
 def test_a_certain_class_saturates():
-    """ONNX Runtime's int8 kernel would wrap 256 steps around to the lowest value."""
     x = random_q((1, 2), QParams(1.0))
     x = QTensor(x.data.new_tensor([[100, -100]]), x.qparams)
     assert assert_kernel_matches(gpuq.softmax, x, qparams=USUAL[0])[0].data.tolist() == [[127, -128]]
