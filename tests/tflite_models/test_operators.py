@@ -172,9 +172,21 @@ def test_functions_that_the_converter_leaves_in_float(compare, name):
 
 @pytest.mark.parametrize("name", ["LOG", "SQRT", "RSQRT"])
 def test_function_of_positive_values(compare, name):
-    file, x = litert.File(), every_value(QParams(0.03, -128))
-    y = file.op(name, [file.input((1, 255), x.qparams)], QParams(0.03, -20))
-    compare(file.finish(y), x.data[None, 1:], tolerance=int(name == "RSQRT"))
+    file, inputs, outputs = litert.File(), [], []
+    for seed in range(24):
+        draw = Draw(seed, torch.int8)
+        x = every_value(QParams(draw.scale(0.03), -128))
+        inputs.append(x.data[None])
+        outputs.append(file.op(name, [file.input((1, 256), x.qparams)], draw.qparams(0.02)))
+    compare(file.finish(*outputs), *inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float32])
+@pytest.mark.parametrize("seed", range(3))
+def test_squared_difference(compare, dtype, seed):
+    case = Case(dtype, shape=(1, 16, 16, 4), after_pool=True, seed=seed)
+    operands = [case.x, case.input((1, 16, 1, 4), case.new_kind())]
+    case.check(compare, case.file.op("SQUARED_DIFFERENCE", operands, case.new_kind(0.5)))
 
 
 @pytest.mark.parametrize("constant", [False, True])
@@ -203,11 +215,10 @@ def test_operators_that_run_in_float_say_so(compare, dtype):
     outputs = [
         case.file.op("L2_NORMALIZATION", [case.x], dtype if floating else QParams(1 / 128), "L2Norm"),
         case.file.op("LOG_SOFTMAX", [case.x], dtype if floating else QParams(1 / 16, 127)),
-        case.file.op("SQUARED_DIFFERENCE", [case.x, case.input(SHAPE, case.new_kind())], case.new_kind(0.5)),
         case.file.op("DIV", [case.x, divisor], case.new_kind(), "Div"),
     ]
     model = case.check(compare, *outputs, steps=1)
-    assert sum("one step" in "".join(layer.notes) for layer in model.layers()) == (0 if floating else 4)
+    assert sum("one step" in "".join(layer.notes) for layer in model.layers()) == (0 if floating else 3)
 
 
 @pytest.mark.parametrize("after_pool", [False, True])

@@ -1,5 +1,6 @@
 """Activations, conversions, and arithmetic on broadcast pairs."""
 
+from dataclasses import replace
 from functools import partial
 from math import inf
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 import torch
 
 from gpuq.graph import aten
+from gpuq.graph.ir import Ref
 from gpuq.importers.tflite import tables
 from gpuq.importers.tflite.builder import Builder, Value
 from gpuq.importers.tflite.file import schema
-from gpuq.quant import QParams, QTensor
+from gpuq.quant import RANGES, QParams, QTensor
 
 CLIPS = {"RELU": (0.0, inf), "RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0), "RELU_0_TO_1": (0.0, 1.0)}
 _FUSED = {getattr(schema.ActivationFunctionType, name): name for name in ("RELU", "RELU6", "RELU_N1_TO_1")}
@@ -68,8 +70,7 @@ def as_result(b: Builder, x: Value) -> Value:
 def activation(b: Builder) -> Value:
     x, kind = b.input(), b.op.kind
     if rounding := b.rounding(x):
-        table = _table(b, x.meta.qparams, rounding["qparams"])
-        return _lookup(b, x, table, notes=[_INEXACT] * (kind == "RSQRT"))
+        return _lookup(b, x, _table(b, x.meta.qparams, rounding["qparams"]))
     if kind in CLIPS:
         return clipped(b, x, kind)
     if kind in _NAMES or kind == "LEAKY_RELU":
@@ -89,6 +90,8 @@ def _table(b: Builder, x: QParams, y: QParams) -> QTensor:
             return tables.absolute(x, y)
         case "SQRT":
             return tables.square_root(x, y)
+        case "RSQRT":
+            return tables.inverse_square_root(x, y)
         case "LOGISTIC":
             return tables.curve(x, y, tables.logistic)
         case kind if kind in CLIPS:
@@ -100,8 +103,8 @@ def _curve_options(b: Builder) -> dict[str, Any]:
     return {"approximate": "tanh"} if b.op.kind == "GELU" and b.op.option("Approximate") else {}
 
 
-def _lookup(b: Builder, x: Value, table: QTensor, **options: Any) -> Value:
-    return b.add("lookup", x, b.constant(table), **options)
+def _lookup(b: Builder, x: Value, table: QTensor) -> Value:
+    return b.add("lookup", x, b.constant(table))
 
 
 def _operands(b: Builder) -> list[Value]:
@@ -143,7 +146,18 @@ def divide(b: Builder) -> Value:
 
 
 def squared_difference(b: Builder) -> Value:
-    return as_result(b, in_float(b, "square.default", b.add("sub", *(real(b, x) for x in _operands(b)))))
+    pair = _operands(b)
+    if not (rounding := b.rounding(pair[0])):
+        return b.stored("square.default", b.add("sub", *pair))
+    first, second = (x.qparams for x in pair)
+    if not (first and second) or first.dtype != second.dtype or first.channels * second.channels > 1:
+        raise ValueError("its inputs must be of one type, with one scale each")
+    # Rolled so that the stored integers index it: a negative index counts from the end.
+    table = tables.squared_difference(first, second, rounding["qparams"]).data
+    table = table.roll((RANGES[first.dtype][0],) * 2, (0, 1))
+    indices = [b.stored("_to_copy.default", x, dtype=torch.int64) for x in pair]
+    result = b.stored("index.Tensor", b.constant(table), args=([Ref(x.name) for x in indices],))
+    return replace(result, batched=any(x.batched for x in pair), nchw=pair[0].nchw)
 
 
 def quantize(b: Builder) -> Value:

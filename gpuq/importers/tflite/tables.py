@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gpuq.quant import RANGES, QParams, QTensor
-from gpuq.ref.arithmetic import fixed_point, round_half_away, saturate, scale_by
+from gpuq.ref.arithmetic import fixed_point, round_half_away, saturate, scale_by, scale_fixed
 from gpuq.ref.values import Array
 
 f32 = np.float32
@@ -40,6 +40,31 @@ def absolute(x: QParams, y: QParams) -> QTensor:
 
 def square_root(x: QParams, y: QParams) -> QTensor:
     return _stored(np.trunc(np.sqrt(np.maximum(_real(x), 0)) / f32(y.scale)), y)
+
+
+def inverse_square_root(x: QParams, y: QParams) -> QTensor:
+    steps = _centered(x)
+    significand, exponent = fixed_point(np.array(1 / (x.scale**0.5 * y.scale)))
+    whole = scale_fixed(_inverse_root20(np.maximum(steps, 1)), significand, exponent - 20)
+    return _stored(np.where(steps > 0, whole, 256), y)
+
+
+def _inverse_root20(n: Array) -> Array:
+    """`2**20 / sqrt(n)`, by five of Newton's steps on numbers with 28 fractional bits."""
+    pairs = (31 - np.frexp(n)[1]) // 2 - 1
+    half, root = n << (2 * pairs - 2), np.full_like(n, 2**28)
+    for _ in range(5):
+        cube = _high_product(_high_product(root, root), root) << 6
+        root = (_high_product(3 << 27, root) - _high_product(half, cube)) << 3
+    significand = _high_product(root, round(2**30.5))
+    return np.where(n > 1, scale_fixed(np.ones_like(n), significand, pairs + 9), 2**20)
+
+
+def squared_difference(a: QParams, b: QParams, y: QParams) -> QTensor:
+    """A table of 256 rows, one for each value of `a`."""
+    common = np.array(2 * max(a.scale, b.scale))
+    first, second = (scale_by(_centered(x) << 7, x.scale / common) for x in (a, b))
+    return _stored(scale_by((first[:, None] - second) ** 2, common**2 / (2**14 * y.scale)), y)
 
 
 def hard_swish(x: QParams, y: QParams) -> QTensor:
@@ -83,6 +108,10 @@ def _stored(whole: Array, y: QParams) -> QTensor:
 def _fixed_point16(multiplier: Array) -> tuple[int, int]:
     significand, exponent = fixed_point(multiplier)
     return min((int(significand) + 2**15) >> 16, 2**15 - 1), int(exponent)
+
+
+def _high_product(a: Array, b: Array) -> Array:
+    return (a * b + 2**30) >> 31
 
 
 def _int16(values: Array) -> Array:
