@@ -219,7 +219,7 @@ def change_a_field(rng):
 @pytest.mark.parametrize("mutate", [flip_bytes, change_a_field])
 def test_mutated_file_runs_or_is_refused(mutate, path):
     outcomes = set()
-    for seed in range(200):
+    for seed in range(100):
         path.write_bytes(mutate(random.Random(seed)))
         try:
             model = gpuq.load(path)

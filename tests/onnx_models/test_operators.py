@@ -69,7 +69,8 @@ def squeeze_if_single(m, x):
 
 def expand_as_exported(m, x):
     target = m("Concat", size(m, x, 0), [-1], size(m, x, 2), [5], axis=0)
-    target = m("Where", m("Equal", target, [-1]), [1], target)
+    ones = m("ConstantOfShape", m("Shape", target), value=onnx.numpy_helper.from_array(np.array([1])))
+    target = m("Where", m("Equal", target, m("Neg", ones)), ones, target)
     return m("Expand", m("ReduceMax", x, [2, 3]), target)
 
 
@@ -177,6 +178,9 @@ CASES = {
     ],
     "Concat": lambda m, x: m("Concat", x, m("Relu", x), axis=-2),
     "Pad": lambda m, x: [m("Pad", x, [0, 1, -1, 0, 0, 2, 0, 1], 1.5), m("Pad", x, [1, 2], None, [-2])],
+    "Pad by a computed amount": lambda m, x: m(
+        "Pad", x, m("Clip", m("Sub", m("Shape", x, start=2), 7), 0, 2), None, [3]
+    ),
     "Tile": op("Tile", [1, 2, 1, 3]),
     "DepthToSpace": lambda m, x: [
         m("DepthToSpace", m("Tile", x, [1, 3, 1, 1]), blocksize=2, mode=d) for d in ("DCR", "CRD")

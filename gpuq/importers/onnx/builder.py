@@ -53,6 +53,7 @@ class Builder:
         self.examples: dict[str, Any] = {}
         self.grown: dict[str, Any] = {}
         self.constant_names: set[str] = set()
+        self.constant_shapes: set[str] = set()  # constants, lists of sizes, and what is made of those alone
         self.channels_last: set[str] = set()
         self.batch_size: Any = None
         self.free_image = False
@@ -71,6 +72,7 @@ class Builder:
         name = self.graph.constant(value, name or f"{self.layer}.constant")
         self.examples[name] = self.grown[name] = on_meta(value)
         self.constant_names.add(name)
+        self.constant_shapes.add(name)
         return name
 
     def add(self, op: str, *inputs: str | None, **options: Any) -> str:
@@ -80,6 +82,8 @@ class Builder:
         self.source_ops[name], reads = self.source_op, node.reads
         self.examples[name] = self.grown[name] = infer_node(node, self.examples, self.graph.constants)
         limits.check_value("its result", self.examples[name])
+        if self.constant_shapes.issuperset(reads):
+            self.constant_shapes.add(name)
         if self.constant_names.issuperset(reads):
             self.constant_names.add(name)
         elif self.batch is not Batch.FIXED:
@@ -115,7 +119,7 @@ class Builder:
         example, grown = self.examples[x].shape[axis], self.grown[x].shape[axis]
         axis %= self.rank(x)
         is_channels = axis == 1 and x in self.channels_last
-        if x in self.constant_names or (example == grown and (is_channels or not self.free_image)):
+        if x in self.constant_shapes or (example == grown and (is_channels or not self.free_image)):
             return example
         if self.batch is Batch.FREE and (example, grown) == (1, _GROWTH):
             return self.batch_size

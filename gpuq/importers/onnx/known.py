@@ -6,6 +6,7 @@ that the finished graph holds a few scalar nodes, and no GPU ever computes a sha
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,7 @@ class Knowing(Builder):
         parts = [self.aten("full.default", args=((1,), number), **options) for number in numbers]
         name = self.add("reshape", self.add("cat", *parts, dim=0), shape=shape)
         self._arrays[name] = np.array(numbers, object).reshape(shape)
+        self.constant_shapes.add(name)
         return name
 
     def _short(self, x: str) -> str:
@@ -117,6 +119,8 @@ class Knowing(Builder):
 
         if function := (node.op if node.op in ("add", "sub", "mul") else _ARITHMETIC.get(target or "")):
             return lambda *args: typed(self.number(function, *args))
+        if target == "clamp.default" or node.options.get("activation") == "relu":
+            return partial(self._clamped, *node.options.get("args", (0.0, None)))
         if target == "div.Tensor_mode":
             return lambda a, b: self.number("trunc", self.number("truediv", a, b))
         if target == "_to_copy.default" and dtype != torch.bool:
@@ -124,6 +128,10 @@ class Knowing(Builder):
             same = self.dtype(node.reads[0]).is_floating_point == dtype.is_floating_point
             return lambda number: typed(number if same else self.number(kind, number))
         return self._equal if target == "eq.Tensor" else None
+
+    def _clamped(self, low: Any, high: Any, number: Any) -> Any:
+        number = number if low is None else self.number("max", number, low)
+        return number if high is None else self.number("min", number, high)
 
     def _equal(self, a: Any, b: Any) -> Any:
         # Exporters compare each size with -1 before they expand.

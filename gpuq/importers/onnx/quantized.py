@@ -35,11 +35,15 @@ def _qparams(b: Knowing, scale: Name, zero_point: Name, dtype: torch.dtype, axis
     )
 
 
+def _fitted(b: Knowing, x: str, q: QParams) -> QParams:
+    """`q` with its axis counted from the front."""
+    q.check_shape(b.shape(x))
+    return q if q.axis is None or q.axis == b.axis(x, q.axis) else replace(q, axis=b.axis(x, q.axis))
+
+
 def _with(b: Knowing, x: str, q: QParams) -> str:
     """The integers `x`, under the parameters that this reader states."""
-    if q.axis is not None:
-        q.check_shape(b.shape(x))
-        q = replace(q, axis=b.axis(x, q.axis))
+    q = _fitted(b, x, q)
     if b.is_quantized(x):
         return x if b.examples[x].qparams == q else b.add("reinterpret", x, qparams=q)
     if x in b.graph.constants:
@@ -66,7 +70,7 @@ def quantize(
 
 
 def _stored(b: Knowing, x: str, q: QParams) -> str:
-    return b.add("quantize", x, qparams=q if q.axis is None else replace(q, axis=b.axis(x, q.axis)))
+    return b.add("quantize", x, qparams=_fitted(b, x, q))
 
 
 @translates("DequantizeLinear", f"{CONTRIB}.DequantizeLinear")
@@ -94,7 +98,8 @@ def _bias(b: Knowing, bias: Name, x_scale: str, weight_scale: str, alpha: float 
     with np.errstate(all="ignore"):
         scales = x_scales * np.float32(alpha) * weight_scales
     return b.add(
-        "dequantize", _with(b, bias, QParams(scales, 0, torch.int32, -1 if scales.size > 1 else None))
+        "dequantize",
+        _with(b, bias, QParams(scales, 0, torch.int32, b.rank(bias) - 1 if scales.size > 1 else None)),
     )
 
 
