@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -102,7 +102,6 @@ def _width(opcode: str) -> int:
 
 
 def _tile_loads(ir: str, ptx: str) -> dict[str, int]:
-    """From the PTX, whose line table is exact. The machine code's gives some loads their neighbour's line."""
     locations = dict(re.findall(r"^(#loc\d*) = (.*)$", ir, re.MULTILINE))
 
     def innermost(name: str) -> Line:
@@ -113,15 +112,25 @@ def _tile_loads(ir: str, ptx: str) -> dict[str, int]:
 
     tiles = re.findall(r"tt\.load .*: tensor<(?!1x)\d+x\d+x!tt\.ptr<i8>> loc\((#loc\d*)\)", ir)
     lines = set(map(innermost, tiles))
-    files = {number: Path(path).name for number, path in re.findall(r'\.file\s+(\d+)\s+"(.*?)"', ptx)}
-    widths, line = {"TMA": VECTOR} if "cp.async.bulk.tensor" in ptx else {}, ("", 0)
-    for text in ptx.splitlines():
-        if found := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", text):
-            line = files[found[1]], int(found[2])
-        elif line in lines and (width := _loaded_bytes(text)):
+    widths = {"TMA": VECTOR} if "cp.async.bulk.tensor" in ptx else {}
+    for line, text in _ptx_lines(ptx):
+        if line in lines and (width := _loaded_bytes(text)):
             place = "{}:{}".format(*line)
             widths[place] = min(width, widths.get(place, VECTOR))
     return widths
+
+
+def _ptx_lines(ptx: str) -> Iterator[tuple[Line, str]]:
+    """A load is inline assembly of several lines, which LLVM numbers as if they followed in the source."""
+    files = {number: Path(path).name for number, path in re.findall(r'\.file\s+(\d+)\s+"(.*?)"', ptx)}
+    line, in_assembly, is_placed = ("", 0), False, False
+    for text in ptx.splitlines():
+        if text.endswith(" inline asm"):
+            in_assembly, is_placed = "begin" in text, False
+        elif not (found := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", text)):
+            yield line, text
+        elif not is_placed:
+            line, is_placed = (files[found[1]], int(found[2])), in_assembly
 
 
 def _loaded_bytes(instruction: str) -> int | None:
