@@ -56,6 +56,8 @@ def check_exists(path: Path) -> None:
 def check_paths(out: Path, inputs: Path, model: Path) -> None:
     """Fail before the work, and not after it."""
     check_exists(inputs)
+    if inputs.suffix.lower() == ".npz":
+        raise ValueError(f"{str(inputs)!r} is an archive of arrays: save the one to use with numpy.save")
     if out.exists() and not out.is_file():
         raise ValueError(f"--out must name a regular file, got {str(out)!r}")
     if not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):

@@ -197,6 +197,7 @@ def test_a_guess_is_announced_and_options_replace_it(command, photos, pixels):
         ("x.npy --out y.npy --mean 0", "is for images"),
         ("x.npy --out y.npy", "has shape (2, 16, 16, 3), but the model takes (any, 3, "),
         ("bytes.npy --out y.npy", "holds uint8, but the model takes floats"),
+        ("x.npz --out y.npy", "archive of arrays"),
         ("none.npy --out y.npy", "holds no values"),
         ("short.npy --out y.npy", "not a whole .npy file"),
         ("objects.npy --out y.npy", "not a whole .npy file"),
@@ -211,6 +212,7 @@ def test_a_mistake_gets_one_line(command, saved, photos, words, cause):
     np.save("objects.npy", np.array([{}]))
     Path("short.npy").write_bytes(Path("x.npy").read_bytes()[:-1])
     Path("blank.npy").touch()
+    np.savez("x.npz", x=np.zeros((2, 3, 16, 16)))
     before = sorted(os.listdir())
     (line,) = command("run", saved.path, *words.split(), status=1).err.splitlines()
     assert line.startswith("gpuq run: error: ") and cause in line
