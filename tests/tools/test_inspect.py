@@ -1,0 +1,77 @@
+import json
+
+import pytest
+import torch
+
+import gpuq
+from gpuq import catalog, gpus
+from gpuq.inspection.layers import LayerReport
+from gpuq.inspection.machine_code import MachineCode
+from gpuq.inspection.planning import planned_calls
+from gpuq.inspection.tables import print_figures, print_layers
+from gpuq.inspection.targets import figures
+from tests.support import run_python
+from tests.tools.models import resnet_start
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    """From the command, for a user who has the interpreter switched on."""
+    path = tmp_path_factory.mktemp("inspect") / "model.safetensors"
+    gpuq.save(resnet_start(), path)
+    done = run_python("-m", "gpuq", "inspect", path, "--batch=256", "--json", interpret=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def layers(report):
+    return [
+        LayerReport(**{**layer, "kernels": [MachineCode(**kernel) for kernel in layer["kernels"]]})
+        for layer in report["layers"]
+    ]
+
+
+def test_a_sample_of_layers_meets_the_targets(layers):
+    found = {figure.name: figure for figure in figures(layers, "resnet50", 256)}
+    assert all(figure.value is not None for figure in found.values())
+    del found["useful tensor-core multiplies"]  # the first layer weighs too much in so short a model
+    assert [figure for figure in found.values() if not figure.met] == []
+
+
+def test_each_layer_is_described(layers):
+    first, pool, _, last = layers
+    assert [layer.kind for layer in layers] == ["first", None, "dense", "dense"]
+    assert {layer.kernels[-1].tensor_core for layer in (first, last)} == {"IGMMA"}
+    assert pool.kernels[0].tensor_core is None
+    assert len(last.kernels[0].tile_loads) == 3  # input, weight and residual, and no constants
+    assert last.traffic == 3 * 256 * 64 * 56 * 56 + 64 * 64 + 4 * 64
+    assert last.floor_seconds == pytest.approx(last.traffic / 3.0e12)
+    assert first.operations == 2 * 256 * 64 * 112 * 112 * 3 * 49
+    assert first.traffic > 256 * (2 * 3 * 224 * 224 + 64 * 112 * 112) * 1.2  # its input is staged
+
+
+def test_names_from_a_file_stay_text(layers, capsys):
+    print_layers(layers)
+    print_figures(figures(layers, "model", 256))
+    assert r"pool [bold]\x1b[2J" in capsys.readouterr().out
+
+
+def test_faults_in_a_kernel_are_found():
+    done = run_python("-m", "tests.tools.faulty_kernel")
+    assert done.returncode == 0, done.stderr
+    code = json.loads(done.stdout)
+    assert code["spilled_bytes"] > 0
+    assert code["approximate_divisions"] > 0
+    assert list(code["tile_loads"].values()) == [1]
+    assert code["tensor_core"] is None
+
+
+def test_resnet50_keeps_to_its_launches_traffic_and_useful_multiplies():
+    pytest.importorskip("torchvision")
+    calls = planned_calls(catalog.open_model("resnet50"), 256, gpus.typical("sm90"))
+    calls = [call for call in calls if call.plan.spec.dtype != torch.float16]
+    launches = [step for call in calls for step in call.plan.launches]
+    assert len(launches) <= 57
+    assert 27e6 < sum(call.traffic for call in calls) / 256 <= 29e6
+    assert 0.85 <= sum(call.operations for call in calls) / (2 * sum(s.multiplies for s in launches)) <= 1
