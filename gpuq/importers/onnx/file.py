@@ -19,7 +19,7 @@ OPSETS = range(11, 30)
 LATEST_IR_VERSION = 14
 MAX_FILE_BYTES = 2**31  # protobuf's own limit
 CONTRIB = "com.microsoft"
-DTYPES = {
+DTYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT: torch.float32,
     TensorProto.FLOAT16: torch.float16,
     TensorProto.DOUBLE: torch.float64,

@@ -349,7 +349,7 @@ def resize(
     size, factor = (values, None) if given else (None, values)
     y = b.add("permute", x, dims=order) if channels_last else x
     b.spatial_axes(y)
-    options = {"size": size, "scale_factor": factor, "coordinates": coordinates}
+    options: dict[str, Any] = {"size": size, "scale_factor": factor, "coordinates": coordinates}
     if mode == "nearest":
         y = b.add("resize", on_stored(b, y), mode="nearest", nearest_mode=nearest_mode, **options)
     elif (mode, rank) == ("linear", 4):

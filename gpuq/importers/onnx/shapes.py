@@ -31,7 +31,7 @@ def constant(
     value_int: int | None = None,
     value_ints: list[int] | None = None,
 ) -> str:
-    given = [(value, None), (value_float, torch.float32), (value_floats, torch.float32)]
+    given: list[Any] = [(value, None), (value_float, torch.float32), (value_floats, torch.float32)]
     given += [(value_int, torch.int64), (value_ints, torch.int64)]
     tensors = [torch.as_tensor(data, dtype=dtype) for data, dtype in given if data is not None]
     if len(tensors) != 1:

@@ -113,7 +113,7 @@ def _value(name: str, values: MutableMapping[str, str]) -> str:
 
 def _with_quantized_inputs(graph: Graph) -> Graph:
     """Give an 8-bit input the parameters under which all its readers take it."""
-    readers, renames = graph.readers(), {}
+    readers, renames = graph.readers(), dict[str, str]()
     for index, declared in enumerate(graph.inputs):
         wraps, names = [], [declared.name]
         while names:
