@@ -67,7 +67,7 @@ def present(index: int) -> Gpu:
         name=card.name,
         capability=capability,
         processors=card.multi_processor_count,
-        shared_memory=card.shared_memory_per_block_optin,
+        shared_memory=card.shared_memory_per_multiprocessor - 1024,  # CUDA keeps a kilobyte of each block's
         l2_bytes=card.L2_cache_size,
         # The clock is in kHz, and memory transfers on both of its edges.
         bandwidth=0.9 * 2e3 * card.memory_clock_rate * card.memory_bus_width / 8 or nearest.bandwidth,

@@ -113,7 +113,8 @@ def call(
     cache = _plans if packed is None else packed.plans
     try:
         # One pass builds the plan's key, and lists the tensors where `Operand.slot` will look for them.
-        forms, slots = [op, options, config, mode, tables.generation, qparams and qparams.key], []
+        forms = [op, options, config, mode, tables.generation, qparams and qparams.key]
+        slots: list[Any] = []
         for value in (*operands, out):
             if type(value) is QTensor:
                 forms.append(value.qparams.key)

@@ -21,7 +21,8 @@ def check(op: type[Op], operands: tuple[Any, ...], qparams: QParams | None, opti
         (len(value.shape) for value in described[: op.ranked_operands] if isinstance(value, Operand)),
         default=0,
     )
-    spec = op.check(described, qparams and describe_params(qparams, len(operands), rank), options)
+    y = None if qparams is None else describe_params(qparams, len(operands), rank)
+    spec = op.check(described, y, options)
     if qparams is not None:
         qparams.check_shape(spec.shape)
     return spec

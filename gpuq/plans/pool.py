@@ -1,6 +1,7 @@
 """Plans for pooling."""
 
 from math import prod
+from typing import Any
 
 import triton.language as tl
 
@@ -51,7 +52,7 @@ def _pool(spec: MaxPool | AvgPool | AdaptiveAvgPool, out: Operand, builder: Buil
             index_type(x, rows),
             sum_type,
         )
-        shared = {"x": x, "out": rows, "params": params, "P": pooling}
+        shared: dict[str, Any] = {"x": x, "out": rows, "params": params, "P": pooling}
         if whole_images:
             builder.add(launch(pool_images, [batch * cdiv(channels, block_n)], count=taps, **shared))
             return

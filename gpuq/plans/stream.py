@@ -85,7 +85,7 @@ def _broadcast(value: Operand, shape: tuple[int, ...]) -> Operand:
     return value.view(shape, [0] * missing + [s if n > 1 else 0 for n, s in zip(value.shape, value.strides)])
 
 
-def _type(source: Any) -> Hashable:
+def _type(source: Any) -> Any:
     if isinstance(source, Pointer):
         return Pointer, source.operand.dtype
     return (source.dtype, bool(source.shape)) if isinstance(source, Operand) else type(source)

@@ -34,13 +34,13 @@ def avg_pool(
 def adaptive_avg_pool(x: Quantized, y: Params, size: tuple[int, ...], formula: str) -> Array:
     """Output `i` of `n` averages the inputs from `floor(i * length / n)` to `ceil((i + 1) * length / n)`."""
     terms = _terms(x, formula)
-    total = np.zeros_like(terms, shape=(*terms.shape[:2], *size))
+    total: Array = np.zeros_like(terms, shape=(*terms.shape[:2], *size))
     count = np.zeros_like(terms, np.int64, shape=size)
     for index in product(*map(range, size)):
         part = [slice(i * m // n, -(-(i + 1) * m // n)) for i, n, m in zip(index, size, terms.shape[2:])]
         values = terms[:, :, *part].reshape(*terms.shape[:2], -1)
         total[:, :, *index] = _in_order(np.moveaxis(values, -1, 0)) if formula == "float" else values.sum(-1)
-        count[index] = prod(p.stop - p.start for p in part)
+        count[*index] = prod(p.stop - p.start for p in part)
     return _average(total, count, x, y, formula)
 
 

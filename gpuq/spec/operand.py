@@ -92,7 +92,8 @@ def describe_params(qparams: QParams, index: int, rank: int) -> Params:
 
 def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
     order = [0, *range(2, len(shape)), 1] if channels_last else list(range(len(shape)))
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step: Any = 1  # a symbol, under a tracer
     for dim in reversed(order):
         strides[dim] = step
         step = step * torch.sym_max(shape[dim], 1)

@@ -72,7 +72,7 @@ class Workload:
         """Random tensors with the shapes, strides and alignment of the recorded ones."""
         spec, generator = self.plan.spec, torch.Generator(self.plan.device).manual_seed(0)
         assert isinstance(spec, Weighted)
-        made = []
+        made: list[Any] = []
         for operand, qparams in zip((spec.x, spec.residual), self.plan.request.operand_qparams):
             if operand is None or qparams is None:
                 made.append(None)

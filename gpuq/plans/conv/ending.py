@@ -70,7 +70,7 @@ def _fold(
     packed, arrangement, x, y = builder.packed, layer.arrangement, spec.x.params, spec.y or _UNUSED
     weight_scale: Any = spec.weight.params.scale
     if scale_varies := varies(weight_scale):
-        scales = packed.weight.qparams.tensors(packed.device)[0]
+        scales: Any = packed.weight.qparams.tensors(packed.device)[0]
         key = ("scales", arrangement.transposed_groups)
         weight_scale = builder.keep(key, lambda: weights.per_output(scales, arrangement))
     # The tensor cores get uint8 less 128.
