@@ -17,6 +17,7 @@ from gpuq.spec.operand import dense_strides
 
 # Plans come most promising first, and some compile a kernel. The search stops after this long, if one works.
 _SEARCH_SECONDS = 3.0
+_FUTILE_SECONDS = 15.0
 
 
 def seconds(
@@ -44,21 +45,22 @@ def seconds(
             plan, (x,), budget=budget, check=lambda y: assert_equal(sample(y), expected, steps=1)
         )
 
-    found, failure = [], "it offered no plan"
+    found: list[tuple[float, Callable[..., Any], torch.Tensor]] = []
+    failure = "it offered no plan"
     # Its engines take channels in fours, and those on the tensor cores in sixteens.
     for extra in sorted({-x.shape[1] % 4, -x.shape[1] % 16}):
         padded, padded_weight = (
             F.pad(t, (0, 0, 0, 0, 0, extra)).contiguous(memory_format=torch.channels_last)
             for t in (x, weight)
         )
-        deadline, count = time.monotonic() + _SEARCH_SECONDS, len(found)
+        start, count = time.monotonic(), len(found)
         for build in _plans(cudnn, (padded, padded_weight, *constants), stride, padding):
             try:
                 plan = build()
                 found.append((timed(plan, padded, 0.0), plan, padded))
             except (RuntimeError, ValueError, cudnn.cudnnGraphNotSupportedError, WrongResult) as error:
                 failure = describe(error)
-            if len(found) > count and time.monotonic() > deadline:
+            if time.monotonic() - start > (_SEARCH_SECONDS if len(found) > count else _FUTILE_SECONDS):
                 break
     if not found:
         raise RuntimeError(f"no cuDNN plan works: {failure}")

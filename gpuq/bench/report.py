@@ -108,15 +108,16 @@ def plot(results: Results, path: Path) -> None:
     """A bar for each row that has a peer: its speed beside the main one."""
     figures = require("matplotlib.figure", "plot", "The plot")
     rows = [
-        (name, row, next(iter(row.peers))) for name, row in results.rows.items() if row.peers and row.seconds
+        (name, row.peers[main] / row.seconds, main)
+        for name, row in results.rows.items()
+        for main in list(row.peers)[:1]
+        if row.seconds
     ]
     rows.sort(key=lambda entry: entry[0].partition("/")[0])
     figure = figures.Figure(figsize=(9, 1.6 + 0.2 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for peer, colour in zip(dict.fromkeys(peer for *_, peer in rows), cycle(_PEER_COLOURS)):
-        ratios = {
-            place: row.peers[peer] / row.seconds for place, (_, row, main) in enumerate(rows) if main == peer
-        }
+        ratios = {place: ratio for place, (_, ratio, main) in enumerate(rows) if main == peer}
         # Bars grow from 1, so that on the logarithmic axis twice as fast and twice as slow look alike.
         bars = axes.barh(
             list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colour, label=peer

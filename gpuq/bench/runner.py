@@ -21,6 +21,7 @@ from gpuq.bench.results import Results, Row
 def run_cases(cases: list[Case], results: Results, path: Path, budget: float) -> list[str]:
     """Add each case's row to `results`, and write that. Returns the cases that time did not reach."""
     waiting = [case.name for case in cases]
+    path.parent.mkdir(parents=True, exist_ok=True)
     results.write(path)
     with terminal.progress() as bar, closing(_rows(cases, time.monotonic() + budget)) as rows:
         task = bar.add_task("Measuring", total=len(waiting))

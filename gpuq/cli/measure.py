@@ -44,7 +44,6 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(f"--file must be a model file, got {file!r}")
     planned = suites.measure(setting, folder, args.file, args.tuning)
     cases = suites.selected(planned, args.only)
-    folder.mkdir(parents=True, exist_ok=True)
     path, found = folder / "results.json", setting.no_results()
     if path.exists():
         earlier = results.read(path)

@@ -44,8 +44,8 @@ class Roofline:
         roof, bars = figure.subplots(2)
         self._draw_roof(roof, times)
         self._draw_times(bars, times, "measured" if measured else "the cost model's estimate")
-        source = "Measured times" if measured else "Estimates, from no run on a GPU,"
-        title = f"{source} at batch {self.batch}, under the estimated ceilings of {self.gpu.name}"
+        source = "Measured times" if measured else "Estimated times (no GPU ran)"
+        title = f"{source} at batch {self.batch}, under the {self.gpu.name}'s estimated ceilings"
         figure.suptitle(title, parse_math=False)
         return figure
 
