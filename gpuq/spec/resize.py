@@ -112,7 +112,9 @@ def _output_size(
     factors: Any = (None,) * len(old)
     if factor is not None:
         factors = tuple(factor) if isinstance(factor, (tuple, list)) else (factor,) * len(old)
-        if len(factors) != len(old) or not all(isinstance(f, Real) and 0 < f <= MAX_SIZE for f in factors):
+        if len(factors) != len(old) or not all(
+            isinstance(f, Real) and 0 < float(f) <= MAX_SIZE for f in factors
+        ):
             raise ValueError(f"scale_factor must be one positive number or {len(old)}, got {factor!r}")
         factors = tuple(map(float, factors))
         size = [math.floor(_f32(_f32(f) * n) if in_float32 else f * n) for f, n in zip(factors, old)]

@@ -35,7 +35,7 @@ class Softmax(Op):
         dim = checks.dimension("dim", dim, len(x.shape))
         checks.channel_axis("x", x.params, None)
         checks.channel_axis("qparams", y, None)
-        if not isinstance(beta, Real) or not 2**-126 <= beta < 2**127:
+        if not isinstance(beta, Real) or not 2**-126 <= float(beta) < 2**127:
             raise ValueError(f"beta must be a positive, finite number, got {beta!r}")
         # TFLite has one set of output parameters, so a call with any other rounds as ONNX Runtime's.
         fixed = checks.numerics(numerics) == "tflite" and _counts_256ths(y)
