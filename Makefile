@@ -57,5 +57,5 @@ gpu: setup
 
 .venv/.installed: pyproject.toml | .venv/bin/pip
 	@echo "Installing gpuq and its dependencies in .venv. The first time, that is about 3 GB of downloads."
-	.venv/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
+	.venv/bin/python -m pip install --quiet --editable ".[dev]"
 	@touch $@
