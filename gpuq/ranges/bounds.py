@@ -1,7 +1,7 @@
 """Checks ranges, and folds them into parameters: constants once on the host, and tensors on their device."""
 
 from collections.abc import Callable, Collection
-from functools import lru_cache
+from functools import cache, lru_cache
 from numbers import Real
 from typing import Any
 
@@ -50,20 +50,22 @@ def bounds(name: str, value: Range, rule: Rule = ANY_ORDER, axis: int | None = N
     return low, high
 
 
-def apply(formula: str, *arguments: Any, dtype: torch.dtype, out: torch.Tensor | None = None) -> torch.Tensor:
-    """One of `gpuq.ref.ranges`' formulas, on the device of the tensors among its arguments."""
-    tensors = tuple([value for value in arguments if not isinstance(value, float)])
-    numbers = tuple([value if isinstance(value, float) else None for value in arguments])
-    return call(RangeFormula, tensors, None, (formula, numbers, dtype), out)
+def apply(
+    formula: str, data: tuple[Any, ...], *ends: Any, dtype: torch.dtype, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """One of `gpuq.ref.ranges`' formulas. Bounds on the host go to the data's device, or another bound's."""
+    places = [as_torch(x).device for x in data[:1] or ends if not isinstance(x, (float, tuple))]
+    device = next((place for place in places if place.type != "cpu"), places[0])
+    tensors = [_placed(value, device) for value in ends if not isinstance(value, float)]
+    numbers = [None] * len(data) + [value if isinstance(value, float) else None for value in ends]
+    return call(RangeFormula, (*data, *tensors), None, (formula, tuple(numbers), dtype), out)
 
 
 def fold(formula: str, *arguments: Any, dtype: torch.dtype = torch.float32) -> Any:
     """A formula of bounds alone: numbers from numbers, and otherwise a tensor."""
-    devices = [value.device for value in arguments if isinstance(value, torch.Tensor)]
-    if not devices:
-        return _fold_constants(formula, arguments)
-    placed = (torch.tensor(v, device=devices[0]) if isinstance(v, tuple) else v for v in arguments)
-    return apply(formula, *placed, dtype=dtype)
+    if any(isinstance(value, torch.Tensor) for value in arguments):
+        return apply(formula, (), *arguments, dtype=dtype)
+    return _fold_constants(formula, arguments)
 
 
 def qparams(source: str, scale: Any, zero_point: Any, dtype: torch.dtype, axis: int | None = None) -> QParams:
@@ -76,6 +78,13 @@ def qparams(source: str, scale: Any, zero_point: Any, dtype: torch.dtype, axis: 
 
 
 _constant_qparams = lru_cache(4096)(QParams)
+_uploaded = cache(torch.tensor)  # unbounded, because a CUDA graph may read what it keeps
+
+
+def _placed(bound: Any, device: torch.device) -> torch.Tensor:
+    if isinstance(bound, tuple):
+        return (torch.tensor if is_traced() else _uploaded)(bound, dtype=torch.float32, device=device)
+    return bound.to(device) if bound.is_cpu else bound
 
 
 def _fold_constants(formula: str, arguments: tuple[Any, ...]) -> Any:

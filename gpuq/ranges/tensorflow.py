@@ -21,19 +21,19 @@ def quantized_add(
     ranges = *bounds("x_range", x_range, _ORDERED), *bounds("y_range", y_range, _ORDERED)
     limits = fold("tf_sum_bound", *ranges, -1.0), fold("tf_sum_bound", *ranges, 1.0)
     bounds("the sum's range, 2**14 times the wider of x_range and y_range,", limits)
-    return apply("tf_add", x, y, *ranges, dtype=torch.int32, out=out), limits
+    return apply("tf_add", (x, y), *ranges, dtype=torch.int32, out=out), limits
 
 
 def tf_quantize(t: torch.Tensor, range: Range, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """Floats to uint8."""
     dtype_of("t", t, checks.FLOATS)
-    return apply("tf_quantize", t, *bounds("range", range, _ORDERED), dtype=torch.uint8, out=out)
+    return apply("tf_quantize", (t,), *bounds("range", range, _ORDERED), dtype=torch.uint8, out=out)
 
 
 def tf_dequantize(x: torch.Tensor, range: Range, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """int32 or uint8 to float32."""
     dtype_of("x", x, [torch.int32, torch.uint8])
-    return apply("tf_dequantize", x, *bounds("range", range, _ORDERED), dtype=torch.float32, out=out)
+    return apply("tf_dequantize", (x,), *bounds("range", range, _ORDERED), dtype=torch.float32, out=out)
 
 
 def tf_requantize(
@@ -48,4 +48,4 @@ def tf_requantize(
     dtype_of("x", x, [torch.int32])
     dtype = byte_type(dtype)
     ranges = *bounds("range", range, _ORDERED), *bounds("out_range", out_range, _WIDE)
-    return apply("tf_requantize", x, *ranges, float(RANGES[dtype][0]), dtype=dtype, out=out)
+    return apply("tf_requantize", (x,), *ranges, float(RANGES[dtype][0]), dtype=dtype, out=out)

@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 from math import inf, nan
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -170,6 +171,17 @@ def test_results_keep_their_inputs_layout_and_may_be_empty():
         total, _ = ranges.quantized_add(x.contiguous(memory_format=layout), x[0, 0], (0, 1), (0, 1))
         assert total.is_contiguous(memory_format=layout)
     assert ranges.quantized_add(x[:0], x[0], (0, 1), (0, 1))[0].shape == (0, 3, 4, 5)
+
+
+def test_bounds_on_the_host_follow_the_data_and_constants_are_uploaded_once():
+    x, high = torch.empty(2, dtype=U8, device="meta"), torch.empty(2, device="meta")
+    with mock.patch("gpuq.ranges.bounds.call", wraps=gpuq.ops.call) as call:
+        ranges.quantized_add(x, x, torch.tensor([0.0, 1.0]), (0, high[0]))
+        for _ in range(2):
+            ranges.dequantize(x, ([-1, -2], high), axis=0)
+    operands = [made.args[1] for made in call.call_args_list]
+    assert {tensor.device.type for tensors in operands for tensor in tensors} == {"meta"}
+    assert operands[-1][0] is operands[-2][0]
 
 
 def every_system(t, bounds):
