@@ -123,6 +123,8 @@ def test_replays_rotate_their_inputs_and_report_one_call():
 
 def test_cudnn_accepts_the_peers_graph():
     cudnn = pytest.importorskip("cudnn")
+    if DEVICE == "cpu" and not cudnn.__version__.startswith("1.22."):
+        pytest.skip("later frontends need NVIDIA's driver to validate a graph")
     x, weight = torch.empty(2, 16, 8, 8, dtype=torch.int8), torch.empty(32, 16, 3, 3, dtype=torch.int8)
     scale = torch.empty(1, 32, 1, 1)
     _, (*_, y) = cudnn_int8.described(cudnn, (x, weight, scale, scale), 2, 1, cudnn.data_type.INT32, None)
