@@ -14,7 +14,6 @@ from gpuq import terminal
 from gpuq.graph.infer import infer
 from gpuq.graph.ir import Graph
 from gpuq.graph.model import Model
-from gpuq.graph.qdq import fold_qdq
 from gpuq.importers import pytorch
 from gpuq.importers.pytorch.export import device_of
 from gpuq.quantizer.batches import Batch, as_iterable, input_names, read_batches
@@ -23,6 +22,7 @@ from gpuq.quantizer.errors import Blame, blame, output_error
 from gpuq.quantizer.fit import Fit
 from gpuq.quantizer.layout import Layout
 from gpuq.quantizer.prepare import prepare
+from gpuq.quantizer.pt2e import fold_marks, is_quantized
 from gpuq.quantizer.report import Report
 from gpuq.quantizer.rescue import RUINOUS_ERROR, TOLERATED_ERROR, layers_to_rescue
 from gpuq.quantizer.sample import Sample
@@ -63,7 +63,7 @@ def quantize_model(
             reading = bars.add_task("Reading the model", total=None)
             graph = model.graph if isinstance(model, Model) else pytorch.read(model, first)
             bars.remove_task(reading)
-            if not _is_quantized(graph):
+            if not is_quantized(graph):
                 total = length_hint(calibration) or None
                 tracked = bars.track(chain([first], batches), total, description="Calibrating")
                 result = _quantize(prepare(graph), iter(tracked), keep_float, check, device, bars)
@@ -74,7 +74,7 @@ def quantize_model(
                     f"keep_float must be empty for a model that PT2E has quantized, got {keep_float}"
                 )
             else:
-                result = _with_report(fold_qdq(graph), {})
+                result = _with_report(fold_marks(graph), {})
         if isinstance(model, Model):
             result.metadata = dict(model.metadata)
         return result.to(device)
@@ -164,8 +164,3 @@ def _unwrapped(model: Any) -> torch.nn.Module:
     if any(hasattr(module, "calculate_qparams") for module in model.modules()):
         raise ValueError("model still holds observers or fake quantization: call convert_pt2e on it first")
     return model
-
-
-def _is_quantized(graph: Graph) -> bool:
-    converts = any(node.op in ("quantize", "dequantize", "wrap") for node in graph.nodes)
-    return converts or any(declared.qparams for declared in graph.inputs)

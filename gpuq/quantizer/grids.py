@@ -25,14 +25,18 @@ _MARGINS = (1, 1.2, 1.5, 2)
 _PULLS = (1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 64, 1 / 256, 1 / 4096)
 # One scale is faster in a kernel, so one per channel must save this much squared error.
 _WORTHWHILE = 4e-5
-# The pixels that clip along with a peak, and the chance that a quiet channel reaches its tensor's range.
+# The pixels that clip along with a peak.
 _CLIPPED_PIXELS = 6
-_SURPRISE = 3e-6
+# The chance that a quiet channel spikes, and to what multiple of its range.
+_SURPRISE, _SPIKE = 3e-6, 16
+# The multiple of the tensor's range that an input which breaks the record reaches.
+_RECORD = 1.3
 # What rounding with feedback leaves of the weights' noise.
 _WEIGHT_NOISE = 0.2
 _SMALLEST_SCALE = 1e-15
 # The scale of a tensor that was always zero.
 _BLIND_SCALE = 1 / 32
+_DEAD_SCALE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,10 @@ def choose_grids(layout: Layout, statistics: Statistics, sensitivity: Sensitivit
     shared, grids = _shared_zero_points(layout, statistics), {}
     for name in filter(layout.rounded.__contains__, layout.values):
         seen, zero_point = statistics.extremes(name), shared.get(name)
+        if zero_point is not None and not seen.whole.any():
+            # A dead part of a concatenation must not take the next layer's weight steps from the live ones.
+            grids[name] = Grid(torch.full_like(zero_point, _DEAD_SCALE), zero_point)
+            continue
         priced = _pricing(name, layout, statistics, sensitivity)
         cost, grids[name] = min((priced(zero_point, None, m) for m in _MARGINS), key=itemgetter(0))
         if layout.freedom[name] == Freedom.TENSOR or cost <= _WORTHWHILE:
@@ -101,14 +109,19 @@ def _pricing(
         and layout.values[node.reads[0]].shape[1:2] == width
     ]
 
+    spikes = (_SPIKE * seen.channels[0]).minimum(seen.whole[0])
+    # One new input in count + 1 passes the tensor's extreme, unless that is a bound, as ReLU6's is.
+    records = (
+        _RECORD * seen.channels[0] * (seen.channels[0] == seen.whole[0]) * (seen.whole[0] > seen.whole[1])
+    )
+
     def priced(zero_point: Tensor | None, pull: float | None, margin: float) -> tuple[float, Grid]:
         reach = margin * (seen.whole if pull is None else _pulled(seen, pull))
         grid = _covering(reach[0], zero_point)
         # Leave one out: what each channel's most extreme input would lose, had the others set the range.
         held_out = _squared_excess(seen.channels[0], _covering(reach[1], zero_point).reach)
-        clipped = held_out * (seen.count > 1) / seen.count + _SURPRISE * _squared_excess(
-            seen.whole[0], reach[0]
-        )
+        clipped = held_out * (seen.count > 1) / seen.count + _SURPRISE * _squared_excess(spikes, reach[0])
+        clipped += _squared_excess(records, grid.reach) / (seen.count + 1)
         # Flat regions and faint channels round the same way at every pixel.
         total = ((independent + even) * grid.scale.double().square() / 12 + clip_price * clipped).sum()
         return float(total + sum(noise(grid.scale) for noise in weight_noises)), grid

@@ -94,7 +94,7 @@ class Layout:
             mode = node.options.get("mode", "nearest")
             return follows and (mode.startswith("nearest") or mode == "bilinear")
         if node.op == "pad":
-            return follows and not node.options.get("value")
+            return not amid_floats and not node.options.get("value")
         if OPERATORS[node.op].is_view:
             return follows and (node.op != "gather" or node.inputs[1] in self.graph.constants)
         if node.op in ("sub", "mul", "mean"):

@@ -7,6 +7,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
+from gpuq.extras import require
 from gpuq.graph.layers import Layer
 from gpuq.terminal import printable
 
@@ -72,9 +73,8 @@ class Report:
 
     def plot(self) -> "Figure":
         """A bar for each layer, in running order. Save it with `savefig`, or show it in a notebook."""
-        from matplotlib.figure import Figure
-
-        figure = Figure(figsize=(8, 1.6 + 0.16 * len(self.layers)), layout="constrained")
+        figures = require("matplotlib.figure", "plot", "The plot")
+        figure = figures.Figure(figsize=(8, 1.6 + 0.16 * len(self.layers)), layout="constrained")
         axes, rows = figure.subplots(), range(len(self.layers))
         axes.barh(
             rows, [100 * self.errors.get(layer.name, 0) for layer in self.layers], color=_INT8, label="int8"

@@ -100,6 +100,14 @@ def _linear(c: Call, x: Any, weight: Any, bias: Any) -> Any:
     return c.emit("linear", x, weight, bias) if len(_shape(weight)) == 2 else None
 
 
+@rule("_weight_norm")
+def _weight_norm(c: Call, direction: Any, length: Any, dim: int) -> Any:
+    direction, length = c.constant(direction), c.constant(length)
+    if direction is None or length is None:
+        return None
+    return c.graph.constant(torch._weight_norm(direction, length, dim), c.label)
+
+
 @rule("batch_norm", "_native_batch_norm_legit_no_training")
 def _batch_norm(c: Call, x: Any, *arguments: Any) -> Any:
     tensors, epsilon = arguments[:4], arguments[6 if c.op == "batch_norm" else 5]
@@ -168,6 +176,14 @@ def _adaptive_avg_pool(c: Call, x: Any, size: Any) -> Any:
     return c.emit("adaptive_avg_pool", x, output_size=size)
 
 
+@rule(*_ranks("adaptive_max_pool{}d"))
+def _global_max_pool(c: Call, x: Any, size: Any) -> Any:
+    reads_indices = any(user.args[1] and user.users for user in c.node.users)
+    if len(_shape(x)) != len(size) + 2 or any(n != 1 for n in size) or reads_indices:
+        return None
+    return [c.emit("max_pool", x, kernel_size=list(map(c.size, _shape(x)[2:])))]
+
+
 @rule("mean")
 def _mean(c: Call, x: Any, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
     if not isinstance(dims, (list, tuple)) or not dims or dtype or not _is_float(x):
@@ -206,7 +222,7 @@ def _constant_pad(c: Call, x: Any, pad: Any, value: Any) -> Any:
     return RULES["pad"](c, x, pad, "constant", value)
 
 
-@rule("upsample_nearest2d", "upsample_bilinear2d")
+@rule(*_ranks("upsample_nearest{}d"), "upsample_bilinear2d")
 def _resize(c: Call, x: Any, size: Any, *rest: Any) -> Any:
     if c.node.target._overloadname != "vec":  # type: ignore[union-attr]
         return None
