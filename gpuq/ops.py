@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from gpuq import arrays, launch, traced
 from gpuq.packing import PackedWeight, pack
 from gpuq.plans.config import Config
-from gpuq.quant import QParams, QTensor, as_torch
+from gpuq.quant import QParams, QTensor, as_torch, unchecked
 from gpuq.spec.op import Op
 
 # After a graph break, torch.compile would try to compile these, and all they call, frame by frame.
@@ -48,12 +48,13 @@ def call(
         if value is not None:
             if type(value) is QTensor:
                 value = value.data
-            if type(value) is not Tensor or value.requires_grad:
+            if type(value) is not Tensor or value.requires_grad or value.is_neg():
                 break
     else:
         if out is None or type(out) is Tensor:
             return launch.call(op, operands, qparams, options, out, packed, config)
     _refuse_gradients(operands)
+    operands = tuple(map(_without_lazy_sign, operands))
     return _call_any(launch.call, op, operands, qparams, options, out, packed, config)
 
 
@@ -84,6 +85,13 @@ def _call_any(
         if arrays.is_array(out) and not arrays.can_view(out):
             out[...] = arrays.to_array(result, out)
         return out
+
+
+def _without_lazy_sign(value: Any) -> Any:
+    """A view such as `z.conj().imag` holds its values negated, and only a flag says so."""
+    if isinstance(value, QTensor):
+        return unchecked(_without_lazy_sign(value.data), value.qparams)
+    return value.resolve_neg() if isinstance(value, Tensor) else value
 
 
 def _refuse_gradients(operands: tuple[Any, ...]) -> None:

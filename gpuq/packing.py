@@ -25,6 +25,8 @@ class PackedWeight:
         shape = checks.quantized("weight", describe(weight, 0)).shape
         if len(shape) < 2 or 0 in shape:
             raise ValueError(f"weight must have two or more dimensions, none empty, got shape {shape}")
+        if transposed:
+            checks.integer("groups", groups, 1)
         if bias is not None:
             checks.vector(
                 "bias", describe(bias, 0), shape[1] * groups if transposed else shape[0], BIAS_DTYPES

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 import torch
@@ -48,6 +48,7 @@ class QParams:
             isinstance(self.axis, bool) or not isinstance(self.axis, (int, Integral))
         ):
             raise TypeError(f"axis must be an integer or None, got {self.axis!r}")
+        _check_kept_dims(self.axis, scale=self.scale, zero_point=self.zero_point)
         scale = _checked_form("scale", self.scale, dtype)
         zero_point = _checked_form("zero_point", self.zero_point, dtype)
         counts = (_count(scale), _count(zero_point))
@@ -122,7 +123,9 @@ class QParams:
         if not self.leaves:
             return constants
         return tuple(
-            value.detach().to(device).contiguous() if isinstance(value, torch.Tensor) else constant
+            value.detach().to(device).resolve_neg().contiguous()
+            if isinstance(value, torch.Tensor)
+            else constant
             for value, constant in zip(self._values, constants)
         )
 
@@ -152,6 +155,7 @@ class QParams:
         return f"QParams(scale={scale}, zero_point={zero_point}, dtype={self.dtype}{axis})"
 
 
+@final
 @dataclass(frozen=True, eq=False)
 class QTensor:
     """Plain int8, uint8 or int32 `data`, and the parameters that give it real values.
@@ -211,6 +215,19 @@ def static(number: Any) -> Any:
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import, unless tracing
 
     return guard_scalar(number)
+
+
+def _check_kept_dims(axis: int | None, **values: Any) -> None:
+    """A parameter from a reduction with `keepdim` shows which axis it runs along."""
+    for name, value in values.items():
+        shape = tuple(value.shape) if isinstance(value, (torch.Tensor, np.ndarray)) else ()
+        if (
+            len(shape) > 1
+            and axis is not None
+            and -len(shape) <= axis < len(shape)
+            and shape[axis] != max(shape)
+        ):
+            raise ValueError(f"{name} has shape {shape}, but axis is {axis}")
 
 
 def _checked_form(name: str, value: Any, dtype: torch.dtype) -> Any:

@@ -28,6 +28,7 @@ PER_CHANNEL = QTensor(X.data, QParams([0.1] * 4, axis=1))
         ((0.1, 1.5), TypeError, "zero_point .* 1.5"),
         ((0.1, torch.tensor(0, dtype=torch.uint8)), TypeError, "zero_point .* torch.uint8"),
         ((0.1, 0, torch.int16), TypeError, "dtype .* torch.int16"),
+        ((torch.ones(1, 3), 0, torch.int8, 0), ValueError, r"scale has shape \(1, 3\), .* axis is 0"),
         (([0.1, 0.2],), ValueError, "scale holds 2 values, so axis"),
         (([0.1, 0.2], [0, 0, 0], torch.int8, 0), ValueError, "2 values but zero_point holds 3"),
     ],
@@ -55,6 +56,7 @@ def conv(out, x=X, weight=W, **keywords):
         (lambda out: conv(out, stride=0), ValueError, "stride .* 0"),
         (lambda out: conv(out, stride=1.5), TypeError, "stride .* 1.5"),
         (lambda out: conv(out, padding=-1), ValueError, "padding .* -1"),
+        (lambda out: conv(out, padding=2**30), ValueError, "padded input .* past the limit"),
         (lambda out: conv(out, padding="full"), ValueError, "padding .* 'full'"),
         (lambda out: conv(out, dilation=4), ValueError, r"dilation \(4, 4\) is larger than the input"),
         (

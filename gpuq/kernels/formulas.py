@@ -110,13 +110,16 @@ def add(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
         a_ratio = divide(OPTIONS.signs[0] * a_scale, y[0])
         b_ratio = divide(OPTIONS.signs[1] * b_scale, y[0])
         if OPTIONS.numerics == "xnnpack" and not OPTIONS.curved:
+            a_ratio, b_ratio = clip(a_ratio, -(2.0**100), 2.0**100), clip(b_ratio, -(2.0**100), 2.0**100)
             largest = tl.maximum(tl.abs(a_ratio), tl.abs(b_ratio))
-            shift = clip(147 - (largest.to(tl.int32, bitcast=True) >> 23), 1, 30)
-            a_factor = round_whole(a_ratio * (1 << shift).to(tl.float32), "half_even").to(tl.int32)
-            b_factor = round_whole(b_ratio * (1 << shift).to(tl.float32), "half_even").to(tl.int32)
-            offset = (1 << (shift - 1)) - a_zero * a_factor - b_zero * b_factor
+            shift = tl.minimum(147 - (largest.to(tl.int32, bitcast=True) >> 23), 30)
+            unit = ((127 + shift) << 23).to(tl.float32, bitcast=True)
+            a_factor = round_whole(a_ratio * unit, "half_even").to(tl.int32)
+            b_factor = round_whole(b_ratio * unit, "half_even").to(tl.int32)
+            right, left = tl.maximum(shift, 0), clip(-shift, 0, 9)  # left only past XNNPACK's own ratios
+            offset = ((1 << right) >> 1) - a_zero * a_factor - b_zero * b_factor
             total = a.to(tl.int32) * a_factor + (b.to(tl.int32) * b_factor + offset)
-            return finish_whole(total >> shift, y, OPTIONS.activation, "half_even")
+            return finish_whole(clip(total >> right, -512, 512) << left, y, OPTIONS.activation, "half_even")
         else:
             offset = y[1].to(tl.float32) - fma(
                 a_ratio, a_zero.to(tl.float32), b_ratio * b_zero.to(tl.float32)

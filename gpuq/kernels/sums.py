@@ -2,7 +2,7 @@
 
 `fold` computes each output channel's constants ahead of those kernels, and `store_sums` applies them.
 
-A `sink` is (out, residual, folded constants, the result's scale and zero point, the residual's scale and
+A `sink` is (out, residual, folded constants, the result's scale and zero point, the residual's
 zero point, the clamp's two bounds, the slope of a leaky ReLU).
 """
 
@@ -18,9 +18,9 @@ from gpuq.kernels.epilogue import finish, finish_packed, finish_whole, steps_to_
 OFFSET, MULTIPLIER, MULTIPLIER_2 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 # Holds the input's zero point in every byte. Taps that fall on padding load from it.
 PADDING = tl.constexpr(3)
-# ReLU6's upper bound in steps, which would cost each thread a division for each of its channels.
-SIX = tl.constexpr(4)
-FOLDED_ROWS = 5
+# ReLU6's bound and the residual's scale, in steps. Each would cost a thread a division per channel.
+SIX, RESIDUAL_RATIO = tl.constexpr(4), tl.constexpr(5)
+FOLDED_ROWS = 6
 
 
 class Ending(NamedTuple):
@@ -32,14 +32,14 @@ class Ending(NamedTuple):
     out_pitch: int
     residual_pitch: int
     folded_pitch: int  # covers the last tile, so that constants load without a mask
-    per_channel: tuple[bool, bool, bool, bool]  # for the four parameters in the sink
+    per_channel: tuple[bool, bool, bool, bool]  # for the sink's three parameters and the residual's ratio
     bounded: tuple[bool, bool]  # whether the result's lower and upper bound may be tighter than its type's
     ptx: bool
 
 
 class Folding(NamedTuple):
     formula: str
-    per_channel: tuple[bool, bool, bool, bool]  # x's scale, x's zero point, the weight's scale, y's scale
+    per_channel: tuple[bool, ...]  # for x's scale and zero point, and the weight's, y's and residual's scales
     lowest: int  # of the input's type
     checks_bias: bool
 
@@ -54,6 +54,7 @@ def fold(
     x_zero_point: tl.tensor,
     weight_scale: tl.tensor,
     y_scale: tl.tensor,
+    residual_scale: tl.tensor,
     channels: tl.tensor,
     outputs_per_input: tl.tensor,
     pitch: tl.tensor,
@@ -90,6 +91,8 @@ def fold(
         sy = read(y_scale, channel, real, F.per_channel[3])
         tl.store(row + SIX * pitch, steps_to_six(sy, "half_even" if F.formula == "float32" else "half_away"))
         if F.formula == "float32":
+            ratio = divide(read(residual_scale, channel, real, F.per_channel[4]), sy)
+            tl.store(row + RESIDUAL_RATIO * pitch, ratio.to(tl.int32, bitcast=True))
             tl.store(row + MULTIPLIER * pitch, divide(sum_scale, sy).to(tl.int32, bitcast=True))
         else:
             multiplier = sx.to(tl.float64) * sw.to(tl.float64) / sy.to(tl.float64)
@@ -115,18 +118,20 @@ def load_constants(sink: tl.tuple, channel: tl.tensor, E: tl.constexpr) -> tl.tu
     real = channel < E.channels
     y_scale = read(sink[3], channel, real, E.per_channel[0])
     y_zero_point = read(sink[4], channel, real, E.per_channel[1])
-    high = sink[8]
+    high = sink[7]
     if E.activation == "relu6":
         six = tl.load((row if E.per_channel[0] else sink[2]) + SIX * E.folded_pitch)
-        high = clip(y_zero_point + six, sink[7], high)
+        high = clip(y_zero_point + six, sink[6], high)
     return (
         tl.load(row + MULTIPLIER * E.folded_pitch),
         tl.load(row + MULTIPLIER_2 * E.folded_pitch),
         y_scale,
         y_zero_point,
         high,
-        divide(read(sink[5], channel, real, E.per_channel[2]), y_scale),
-        read(sink[6], channel, real, E.per_channel[3]),
+        tl.load((row if E.per_channel[3] else sink[2]) + RESIDUAL_RATIO * E.folded_pitch).to(
+            tl.float32, bitcast=True
+        ),
+        read(sink[5], channel, real, E.per_channel[2]),
     )
 
 
@@ -153,7 +158,7 @@ def store_sums(
     E: tl.constexpr,
 ) -> None:
     multiplier, multiplier_2, y_scale, y_zero_point, high, residual_ratio, residual_zero_point = constants
-    y = (y_scale, y_zero_point, sink[7], high, sink[9])
+    y = (y_scale, y_zero_point, sink[6], high, sink[8])
     activation: tl.constexpr = "relu" if E.activation == "relu6" else E.activation
     dtype: tl.constexpr = sink[0].dtype.element_ty
     result = sums

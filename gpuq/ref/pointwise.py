@@ -17,12 +17,11 @@ def add(
         return limit(scale_by(total, common / (2**20 * y.scale)), y, finish, numerics)
     a_ratio, b_ratio = signs[0] * a.scale / y.scale, signs[1] * b.scale / y.scale
     if numerics == "xnnpack" and not finish.curved:
-        shift = np.clip(21 - np.frexp(np.maximum(np.abs(a_ratio), np.abs(b_ratio)))[1], 1, 30)
-        a_factor, b_factor = (
-            np.rint(np.ldexp(ratio, shift)).astype(np.int64) for ratio in (a_ratio, b_ratio)
-        )
+        ratios = [np.clip(ratio, -(2.0**100), 2.0**100) for ratio in (a_ratio, b_ratio)]
+        shift = np.minimum(21 - np.frexp(np.maximum(*map(np.abs, ratios)))[1], 30)
+        a_factor, b_factor = (np.rint(np.ldexp(ratio, shift)).astype(np.int64) for ratio in ratios)
         total = a.centered() * a_factor + b.centered() * b_factor
-        return limit((total + (1 << (shift - 1))) >> shift, y, finish)
+        return limit(np.floor(np.ldexp(total.astype(np.float64), -shift) + 0.5), y, finish)
     a_zero, b_zero, y_zero = (v.zero_point.astype(np.float32) for v in (a, b, y))
     offset = y_zero - fma(a_ratio, a_zero, b_ratio * b_zero)
     return _round_stored(fma(a.data, a_ratio, fma(b.data, b_ratio, offset)), y, finish)

@@ -163,6 +163,9 @@ class ConvTranspose(Windowed):
         )
         if any(n < 1 for n in size):
             raise ValueError(f"padding {geometry.padding} crops the whole result of x of shape {x.shape}")
+        window.within_limit(
+            "the uncropped result", tuple(n + sum(sides) for n, sides in zip(size, geometry.padding))
+        )
         shape = (x.shape[0], weight.shape[1] * groups, *size)
         return cls(*cls._shared_fields(operands, y, shape, 1, groups, rest), geometry)  # type: ignore[call-arg]
 

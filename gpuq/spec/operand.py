@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from gpuq.quant import QParams, QTensor
 
@@ -102,8 +103,7 @@ def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
 
 def _plain(tensor: torch.Tensor, index: int) -> Operand:
     # Traced tensors have no address, and only their shapes are asked for.
-    has_address = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    alignment = gcd(tensor.data_ptr(), VECTOR) if has_address else VECTOR
+    alignment = VECTOR if is_fake(tensor) else gcd(tensor.data_ptr(), VECTOR)
     return Operand(index * SLOTS, tuple(tensor.shape), tensor.stride(), tensor.dtype, alignment)
 
 

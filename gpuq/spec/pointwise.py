@@ -10,9 +10,6 @@ from gpuq.spec import as_uint8, checks
 from gpuq.spec.op import Op
 from gpuq.spec.operand import Operand, Params
 
-# XNNPACK's fixed-point add has no bits left for a fraction from this ratio of scales on.
-_XNNPACK_RATIO_LIMIT = 2**20
-
 
 @dataclass(frozen=True)
 class Binary(Op):
@@ -44,8 +41,7 @@ class Add(Binary):
         a, b, y = checks.quantized("a", operands[0]), checks.quantized("b", operands[1]), checks.result(y)
         numerics, lifted = as_uint8.split(numerics, a.dtype, b.dtype, y.dtype)
         shape, finish = checks.broadcast(a=a, b=b), checks.finish(activation, clamp, y.dtype, numerics)
-        if checks.numerics(numerics) == "xnnpack":
-            _check_ratios(y, a=a, b=b)
+        checks.numerics(numerics)
         if sign == 1 and _repeats_innermost(a.shape, shape, channels_last):
             return cls(shape, y.dtype, y, b, a, finish, numerics, lifted, (1, 1), True)
         return cls(shape, y.dtype, y, a, b, finish, numerics, lifted, (1, sign), False)
@@ -129,17 +125,3 @@ def _repeats_innermost(shape: tuple[int, ...], result: tuple[int, ...], channels
     shape = (1,) * (len(result) - len(shape)) + shape
     order = [0, *range(2, len(result)), 1] if channels_last and len(result) > 2 else range(len(result))
     return next((shape[dim] == 1 for dim in reversed(order) if result[dim] != 1), True)
-
-
-def _check_ratios(y: Params, **operands: Operand) -> None:
-    for name, operand in operands.items():
-        scale = operand.params.scale
-        if (
-            isinstance(scale, float)
-            and isinstance(y.scale, float)
-            and scale / y.scale >= _XNNPACK_RATIO_LIMIT
-        ):
-            raise ValueError(
-                f"numerics 'xnnpack' needs {name}'s scale below 2**20 times the result's, "
-                f"got {scale} and {y.scale}"
-            )

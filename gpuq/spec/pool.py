@@ -122,7 +122,8 @@ def _slide(
     x: Operand, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> tuple[tuple[int, ...], Window]:
     size = window.image("x", x, rank)
-    geometry = window.window(size, kernel, kernel if stride in (None, ()) else stride, dilation, padding)
+    unset = stride is None or (isinstance(stride, (tuple, list)) and not stride)
+    geometry = window.window(size, kernel, kernel if unset else stride, dilation, padding)
     return (*x.shape[:2], *window.output_size(size, geometry, bool(ceil_mode))), geometry
 
 

@@ -6,13 +6,22 @@ from gpuq.ref.window import Window
 from gpuq.spec import checks
 from gpuq.spec.operand import Operand
 
+# Kernels hold coordinates in int32, with room for the lanes past an edge.
+LONGEST_AXIS = 2**30
+
 
 def image(name: str, x: Operand, rank: int) -> tuple[int, ...]:
     """The spatial size of a batch with `rank` spatial axes."""
     if len(x.shape) != rank + 2 or any(n == 0 for n in x.shape[2:]):
         layout = ", ".join(["N", "C", *"DHW"[3 - rank :]])
         raise ValueError(f"{name} must have shape ({layout}) with no empty spatial axis, got {x.shape}")
-    return x.shape[2:]
+    return within_limit(name, x.shape[2:])
+
+
+def within_limit(name: str, size: tuple[int, ...]) -> tuple[int, ...]:
+    if any(n > LONGEST_AXIS for n in size):
+        raise ValueError(f"{name} has the spatial size {size}, past the limit of 2**30 on each axis")
+    return size
 
 
 def window(size: tuple[int, ...], kernel: Any, stride: Any, dilation: Any, padding: Any) -> Window:
@@ -33,6 +42,7 @@ def window(size: tuple[int, ...], kernel: Any, stride: Any, dilation: Any, paddi
 
 
 def output_size(size: tuple[int, ...], window: Window, ceil_mode: bool = False) -> tuple[int, ...]:
+    within_limit("the padded input", tuple(n + sum(sides) for n, sides in zip(size, window.padding)))
     counts = []
     for n, kernel, stride, dilation, (before, after) in zip(size, *window):
         room = before + n + after - ((kernel - 1) * dilation + 1)

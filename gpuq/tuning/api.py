@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,16 +37,18 @@ def tune(
         raise ValueError(f"budget must be a positive number of seconds, got {budget!r}")
     checks.integer("candidates", candidates, 1)
     deadline = time.monotonic() + budget
-    leaves = pytree.tree_leaves((args, kwargs))
-    device = next((leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_cuda), None)
-    gpu = gpus.typical(arch) if device is None else gpus.present(device.index)
     if isinstance(target, torch.nn.Module):  # its float layers do run, and may work in place
         args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
-    workloads = record(lambda: target(*args, **kwargs), gpu)
-    if device is None:
+    work, gpu = partial(target, *args, **kwargs), gpus.typical(arch)
+    workloads = record(work, gpu)
+    devices = {workload.plan.device for workload in workloads}
+    if len(devices) > 1:
+        raise ValueError(f"target must run on one device, got {sorted(map(str, devices))}")
+    if not devices or (device := devices.pop()).type != "cuda":
         return Tuning(gpu.name, False, [_ranking(workload, candidates) for workload in workloads])
+    gpu = gpus.present(device.index)
     with torch.cuda.device(device), torch.no_grad():
-        return measure(workloads, gpu, deadline, candidates, retune, progress)
+        return measure(record(work, gpu), gpu, deadline, candidates, retune, progress)
 
 
 def _ranking(workload: Workload, count: int) -> LayerResult:

@@ -56,7 +56,9 @@ def compile_sample(capability):
                 "name": step.name,
                 "uses_tensor_cores": bool(re.search(TENSOR_CORE_PTX[capability], ptx)),
                 "multiplies": step.multiplies,
-                "inexact": re.findall(r"\b(?:div\.(?:approx|full)|rcp\.approx|\S+\.ftz)\S*", ptx),
+                "inexact": re.findall(
+                    r"\b(?:div\.(?:approx|full)|rcp\.approx|(?:div|fma|mul|add)\S*\.ftz)\S*", ptx
+                ),
                 "shared": compiled.metadata.shared,
             }
         )

@@ -221,3 +221,11 @@ def test_full_size_layers(batch, side, weight_shape, stride, groups):
     assert_kernel_matches(
         gpuq.conv2d, x, weight, None, stride, weight_shape[2] // 2, 1, groups, qparams=y, activation="relu"
     )
+
+
+def test_output_padding_at_stride_1_in_every_form():
+    x, weight = random_q((1, 32, 6, 6), channels_last=True), random_q((32, 16, 3, 3))
+    keywords = {"padding": 2, "output_padding": 1, "dilation": 2}
+    forms = {(c.kernel, c.persistent): c for c in legal_configs(gpuq.conv_transpose2d, x, weight, **keywords)}
+    for config in forms.values():
+        assert_kernel_matches(gpuq.conv_transpose2d, x, weight, **keywords, config=config)

@@ -174,3 +174,25 @@ def test_int8_that_stands_for_uint8_keeps_every_bit(rng):
         expected = function(*args, qparams=y, numerics=numerics, **keywords)
     keywords |= {"qparams": twin(y), "numerics": numerics + ":as_uint8"}
     assert_same(assert_kernel_matches(function, *map(twin, args), **keywords)[0], twin(expected))
+
+
+@pytest.mark.parametrize("scale", [2e-8, 1e-9, 1e-40])
+@pytest.mark.parametrize("numerics", ["tflite", "xnnpack"])
+def test_fixed_point_add_saturates_at_any_ratio(numerics, scale):
+    a, b = random_q((50, 8)), random_q((50, 8), seed=1)
+    result, _ = assert_kernel_matches(gpuq.add, a, b, qparams=QParams([scale] * 8, axis=1), numerics=numerics)
+    assert_same(result.data, ((a.data.int() + b.data - 6) * 128).clamp(-128, 127).to(torch.int8))
+
+
+def test_a_view_with_a_lazy_sign():
+    t = torch.tensor([1j, -2j], device=DEVICE).conj().imag
+    assert assert_kernel_matches(gpuq.quantize, t, QParams(1.0))[0].data.tolist() == [-1, 2]
+
+
+def test_a_tensor_subclass_is_compiled_for_its_own_alignment():
+    class Image(torch.Tensor):
+        pass
+
+    t = torch.ones(67, device=DEVICE)[3:].as_subclass(Image)
+    _, (step,) = assert_kernel_matches(gpuq.quantize, t, QParams(0.77))
+    assert step.args[0][1].alignment == 4

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -86,3 +87,10 @@ def test_the_reference_pools_the_windows_that_torch_does(kernel, stride, padding
         ),
     ]:
         torch.testing.assert_close(gpuq.dequantize(ours), theirs, rtol=0, atol=0.501 * x.qparams.scale)
+
+
+def test_numpy_integers_and_lists_as_options():
+    x = random_q((1, 2, 6, 6))
+    expected = gpuq.max_pool2d(x, 2)
+    for stride in (np.int64(2), np.array([2, 2]), [], torch.Size([2, 2])):
+        assert_same(gpuq.max_pool2d(x, [2, 2], stride), expected)

@@ -117,6 +117,16 @@ def test_a_size_that_takes_another_branch_is_refused():
         result(images(1, 3, 8, 9))
 
 
+def test_padding_that_is_computed_in_every_layer_fixes_the_image_size():
+    same = pytest.importorskip("timm.layers").Conv2dSame
+    model, data = nn.Sequential(*[same(3, 3, 3, 2) for _ in range(5)]), images(4, 3, 64, 64)
+    result = quantized(model, data, check=False)
+    assert result.report.float_layers == []
+    assert error(result, model, data[:1]) < 0.03
+    with pytest.raises(ValueError, match=r"must have shape \(any, 3, 64, 64\)"):
+        result(images(1, 3, 63, 64))
+
+
 def test_integer_inputs_and_outputs():
     model = Net(lambda m, x: m.conv(x.float() / 255).argmax(1), conv=block(3, 4))
     data = torch.randint(256, (8, 3, 6, 6), dtype=torch.uint8, device=DEVICE)

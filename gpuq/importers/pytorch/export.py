@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -11,20 +12,16 @@ from torch import fx
 from torch.export import Dim, ExportedProgram
 from torch.multiprocessing.reductions import StorageWeakRef
 
+# Padding that is computed from the size doubles the formulas in each layer, and tracing then takes minutes.
+_LONGEST_FORMULA = 160
+
 
 def export(model: torch.nn.Module, example: Sequence[torch.Tensor]) -> ExportedProgram:
-    model, shapes = _private_copy(model), [tuple(x.shape) for x in example]
-    inputs = [x.to(device_of(model)) for x in example]
-    # Tracing takes a size of 1 for a constant.
-    several = tuple(torch.cat([x, x]) if x.shape[:1] == (1,) else x for x in inputs)
-    free = torch.export.ShapesCollection()
-    for x in several:
-        free[x] = {axis: Dim.AUTO for axis in range(x.dim()) if axis != 1}
+    model = _private_copy(model)
+    for module in model.modules():
+        module.register_forward_pre_hook(_refuse_long_formulas)
     with torch.no_grad():
-        try:
-            program = torch.export.export(model, several, dynamic_shapes=free, strict=False)
-        except Exception:
-            program = _export_fixed(model, tuple(inputs), shapes)
+        program = _freest_program(model, tuple(x.to(device_of(model)) for x in example))
     # Removing mutations takes several times as long as the export, and few models need it.
     return program if _is_plain(program.graph) else program.run_decompositions({})
 
@@ -33,14 +30,28 @@ def device_of(model: torch.nn.Module) -> torch.device:
     return next((t.device for t in chain(model.parameters(), model.buffers())), torch.device("cpu"))
 
 
-def _export_fixed(
-    model: torch.nn.Module, inputs: tuple[torch.Tensor, ...], shapes: object
-) -> ExportedProgram:
+def _freest_program(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> ExportedProgram:
+    """Try with all axes but the channels free, then with only the batch, and then with none."""
+    # Tracing takes a size of 1 for a constant.
+    single = all(x.shape[:1] in ((), (1,)) for x in inputs)
+    several = tuple(torch.cat([x, x]) if single and x.dim() else x for x in inputs)
+    for free_axes in (None, 1):
+        free = torch.export.ShapesCollection()
+        for x in several:
+            free[x] = {axis: Dim.AUTO for axis in range(x.dim())[:free_axes] if axis != 1}
+        with suppress(Exception):  # a fault of the model comes up again below
+            return torch.export.export(model, several, dynamic_shapes=free, strict=False)
     try:
         return torch.export.export(model, inputs, strict=False)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        shapes, cause = [tuple(x.shape) for x in inputs], str(error).strip().partition("\n")[0]
         raise ValueError(f"torch.export cannot trace model on inputs of shapes {shapes}: {cause}") from error
+
+
+def _refuse_long_formulas(_: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+    sizes = [n for x in inputs if isinstance(x, torch.Tensor) for n in x.shape]
+    if any(len(str(n)) > _LONGEST_FORMULA for n in sizes):
+        raise ValueError("the formula for a size is too long to trace")
 
 
 def _private_copy(model: torch.nn.Module) -> torch.nn.Module:

@@ -23,8 +23,8 @@ _UNUSED = Params(1.0, 0, torch.int32, None, ())
 def sink_and_ending(
     spec: Weighted, layer: Layer, out: Operand, residual: Operand | None, ptx: bool, builder: Builder
 ) -> tuple[tuple[Any, ...], Ending]:
-    y, r = spec.y or _UNUSED, residual.params if residual else _UNUSED
-    params = (y.scale, y.zero_point, r.scale, r.zero_point)
+    y, r = spec.y or _UNUSED, _residual(spec)
+    params = (y.scale, y.zero_point, r.zero_point)
     low, high, slope = limits(y, spec.finish)
     activation, (lowest, highest) = spec.finish.activation, RANGES[y.dtype]
     bounded = (
@@ -38,18 +38,29 @@ def sink_and_ending(
         row_pitch(out),
         row_pitch(residual) if residual else 0,
         weights.channel_pitch(layer.channels),
-        tuple(map(varies, params)),  # type: ignore[arg-type]
+        (*map(varies, params), varies(y.scale) or varies(r.scale)),  # type: ignore[arg-type]
         bounded if ptx else (True, True),
         ptx,
     )
     return (out, residual, _folded(spec, layer, builder), *params, low, high, slope), ending
 
 
+def _residual(spec: Weighted) -> Params:
+    return spec.residual.params if spec.residual else _UNUSED
+
+
 def _folded(spec: Weighted, layer: Layer, builder: Builder) -> Operand | torch.Tensor:
     """Constants are folded once. Parameters that a call can change are folded by a launch of each call."""
     packed, y = builder.packed, spec.y or _UNUSED
     shape = (FOLDED_ROWS, weights.channel_pitch(layer.channels))
-    key = ("folded", layer.arrangement, formula(spec), spec.x.params.constants, y.constants)
+    key = (
+        "folded",
+        layer.arrangement,
+        formula(spec),
+        spec.x.params.constants,
+        y.constants,
+        _residual(spec).constants,
+    )
     constant = None not in key and (spec.bias is None or spec.bias_is_packed)
     if constant and (key in packed.kept or len(packed.kept) < _MOST_KEPT):
 
@@ -88,13 +99,20 @@ def _fold(
         x_zero_point=x.zero_point,
         weight_scale=weight_scale,
         y_scale=y.scale,
+        residual_scale=_residual(spec).scale,
         channels=layer.channels,
         outputs_per_input=layer.width if layer.depthwise else 1,
         pitch=folded.shape[1],
         shift=shift,
         F=Folding(
             formula(spec),
-            (varies(x.scale), varies(x.zero_point), scale_varies, varies(y.scale)),
+            (
+                varies(x.scale),
+                varies(x.zero_point),
+                scale_varies,
+                varies(y.scale),
+                varies(_residual(spec).scale),
+            ),
             RANGES[x.dtype][0],
             checks_bias,
         ),

@@ -53,10 +53,12 @@ class Layer:
     depthwise: bool
     staging: str = "none"
     alignment: int = VECTOR
+    sliced: bool = False  # the input's rows have gaps
     padding: str = "none"
     unsigned: bool = False
     weight_zero_points: bool = False
     has_residual: bool = False
+    extra_constants: int = 0  # per channel, beside the offset and the multiplier
     ending: str = "plain"  # "plain", "costly" (many instructions or registers per output) or "exact"
     scatter: tuple[tuple[int, ...], tuple[int, ...]] | None = None
 
@@ -103,6 +105,7 @@ class Layer:
             "u8": self.unsigned,
             "zw": self.weight_zero_points,
             "residual": self.has_residual,
+            f"constants+{self.extra_constants}": self.extra_constants > 0,
             self.ending: self.ending != "plain",
             "phase": self.scatter is not None,
         }
@@ -151,6 +154,7 @@ def layers(spec: Weighted, centered_fits_int8: bool) -> list[Layer]:
         arrangement,
         depthwise=depth == 1 and spec.groups > 1,
         has_residual=spec.residual is not None,
+        extra_constants=_extra_constants(spec),
         ending=_ending(spec),
     )
     if layer.depthwise:
@@ -173,11 +177,17 @@ def layers(spec: Weighted, centered_fits_int8: bool) -> list[Layer]:
 def _ending(spec: Weighted) -> str:
     if spec.y is None:
         return "exact"
-    # A scale per channel is folded into the multiplier, unless the ending needs it again.
-    needs_scale = spec.residual is not None or spec.finish.activation not in (None, "relu")
-    per_channel = varies(spec.y.zero_point) or (needs_scale and varies(spec.y.scale))
-    per_channel = per_channel or (spec.residual is not None and spec.residual.params.axis is not None)
-    return "costly" if formula(spec) != "float32" or spec.finish.curved or per_channel else "plain"
+    # Scales per channel are folded into constants, which cost registers but no instructions.
+    zero_points = (spec.y.zero_point, spec.residual and spec.residual.params.zero_point)
+    if formula(spec) != "float32" or spec.finish.curved or any(map(varies, zero_points)):
+        return "costly"
+    return "plain"
+
+
+def _extra_constants(spec: Weighted) -> int:
+    scale_varies = spec.y is not None and varies(spec.y.scale)
+    ratio = spec.residual is not None and (scale_varies or varies(spec.residual.params.scale))
+    return ratio + (scale_varies and spec.finish.activation not in (None, "relu"))
 
 
 def _flipped(window: Window) -> Window:
@@ -265,7 +275,7 @@ def _staged(layer: Layer, x: Operand) -> Layer:
     paddable = layer.groups == 1 and layer.arrangement.merged == 1
     best = VECTOR if paddable else gcd(layer.depth, VECTOR)
     if alignment >= min(best, _LEAST_ALIGNMENT):
-        return replace(layer, alignment=alignment)
+        return replace(layer, alignment=alignment, sliced=step != x.shape[1])
     if not paddable:
         return replace(layer, staging="rows", alignment=best)
     alignment = min(max(power_of_two(layer.depth), _LEAST_ALIGNMENT), VECTOR)

@@ -97,7 +97,11 @@ def registers(layer: Layer, config: Config) -> int:
         return 40 + 3 * outputs // 2 + per_row * min(layer.window.kernel[0], UNROLLED_ROWS)
     # Fitted to compiled kernels. A thread holds constants for a quarter of the tile's channels.
     costly = layer.ending == "costly"
-    constants = config.block_n // 4 * (config.persistent + layer.weight_zero_points + 4 * costly)
+    constants = (
+        config.block_n
+        // 4
+        * (config.persistent + layer.weight_zero_points + layer.extra_constants + 3 * costly)
+    )
     residual = (1.3 if config.persistent else 0.3) * layer.has_residual
     loads = (
         config.block_k * (config.block_m / layer.alignment + config.block_n / VECTOR) / (32 * config.warps)
@@ -170,8 +174,10 @@ def _tma_rules(layer: Layer, config: Config, gpu: Gpu) -> Rules:
     s = layer.slide
     yield "TMA needs sm90 or newer", gpu.capability >= 90
     yield "TMA runs 2-D layers of stride 1 and one group", s.stride == (1, 1) and layer.groups == 1
-    yield "TMA runs no transposed layer", not s.spread and layer.scatter is None
+    yield "TMA runs no transposed layer", not s.spread and not layer.arrangement.transposed_groups
     yield "TMA needs int8 rows of 16 bytes", layer.alignment == VECTOR and not layer.unsigned
+    # Triton works around this fault of Blackwell's driver only from 3.8 on.
+    yield "TMA misreads small channel slices after sm90", gpu.capability == 90 or not layer.sliced
     yield "TMA needs weights without a zero point", not layer.weight_zero_points
     yield "TMA is neither split nor persistent", config.split_k == 1 and not config.persistent
     yield "a TMA box has sides of up to 256", max(config.block_m, config.block_k) <= 256
