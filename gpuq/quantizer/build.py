@@ -74,7 +74,9 @@ class _Builder:
         if node.op == "aten":
             x = node.reads[0]
             with gpuq.use_reference():
-                table = gpuq.make_table(lambda real: apply(node, {x: real}), grids[x].qparams, q)
+                table = gpuq.make_table(
+                    lambda real: apply(node, {x: real}), grids[x].qparams, grids[node.name].qparams
+                )
             inputs.append(self.graph.constant(table, f"{node.name}.table"))
             return replace(node, op="lookup", inputs=tuple(inputs), options={})
         if weights := self.fit.weights.get(node.name):

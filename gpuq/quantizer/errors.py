@@ -1,6 +1,6 @@
 """Measures the quantized model against the float one: as a whole, and one source of error at a time."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from math import sqrt
 from typing import Any
@@ -20,8 +20,8 @@ Tensor = torch.Tensor
 class Blame:
     """The squared error at the outputs from rounding each tensor and each weight, to first order."""
 
-    tensors: dict[str, float] = field(default_factory=Counter)
-    weights: dict[str, float] = field(default_factory=Counter)
+    tensors: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    weights: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     @property
     def total(self) -> float:

@@ -43,10 +43,8 @@ class Statistics:
     def __init__(self, graph: Graph, device: torch.device) -> None:
         self.graph = graph.with_nodes(graph.nodes)
         # Copies, because autograd refuses tensors that were made in inference mode.
-        self.graph.constants = {
-            name: x.to(device, copy=x.is_inference())
-            for name, x in graph.constants.items()  # type: ignore
-        }
+        constants: dict[str, Any] = graph.constants
+        self.graph.constants = {name: x.to(device, copy=x.is_inference()) for name, x in constants.items()}
         self.outputs: list[dict[str, Tensor]] = []
         self._extremes: dict[str, Extremes] = {}
 

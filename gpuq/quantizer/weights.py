@@ -49,7 +49,7 @@ def round_weights(
     weight, transposed = live[0][node.reads[1]], node.op == "conv_transpose"
     grouped = as_groups(node, weight)
     groups, outputs, inputs, taps = grouped.shape
-    bias = live[0][node.input(2)] if node.input(2) else weight.new_zeros(())
+    bias = live[0][node.reads[2]] if node.input(2) else weight.new_zeros(())
     bias = bias.expand(groups * outputs).contiguous()
     x_scale = x_scale.expand(groups * inputs).reshape(groups, 1, inputs, 1)
     read_scale = x_scale.max() if folds else x_scale

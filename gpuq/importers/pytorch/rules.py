@@ -10,6 +10,7 @@ from torch import fx
 
 from gpuq.graph.ir import Graph
 from gpuq.importers.pytorch import sizes
+from gpuq.packing import channel_shape
 from gpuq.quant import QParams, QTensor
 
 RULES: dict[str, Callable[..., Any]] = {}
@@ -320,7 +321,8 @@ def _split(c: Call, x: Any, _: Any, dim: int) -> Any:
 @rule("quantize_per_tensor", "dequantize_per_tensor", "quantize_per_channel", "dequantize_per_channel")
 def _convert(c: Call, x: Any, scale: Any, zero_point: Any, *rest: Any) -> Any:
     """The marks that the PT2E flow leaves."""
-    axis, low, high, dtype = rest[:4] if c.op.endswith("channel") else (None, *rest[:3])
+    axis = rest[0] if c.op.endswith("channel") else None
+    low, high, dtype = rest[axis is not None :][:3]
     if isinstance(scale, fx.Node):
         scale, zero_point = c.constant(scale), c.constant(zero_point) if zero_point else torch.tensor(0)
         if scale is None or zero_point is None:
@@ -343,4 +345,7 @@ def _narrowed(c: Call, x: Any, qparams: QParams, low: int, high: int) -> Any:
     if qparams.axis is None:
         bounds = [(end - qparams.zero_point) * qparams.scale for end in (low, high)]
         return c.emit("aten", x, target="clamp.default", args=bounds)
-    return x
+    shape = channel_shape(qparams, len(_shape(x)))
+    scale, zero_point = (torch.tensor(values).view(shape) for values in (qparams.scale, qparams.zero_point))
+    limits = [c.graph.constant((end - zero_point) * scale) for end in (low, high)]
+    return c.emit("aten", x, *limits, target="clamp.Tensor")

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections import Counter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -68,7 +68,8 @@ class _Translator:
     def _call(self, node: fx.Node) -> Any:
         op: Any = node.target
         if op is operator.getitem:
-            results, index = self.values[node.args[0]], node.args[1]  # type: ignore[index]
+            source, index = cast(tuple[fx.Node, int], node.args)
+            results = self.values[source]
             return (
                 results[index] if isinstance(results, list) else self.graph.add("item", results, index=index)
             )
@@ -85,8 +86,10 @@ class _Translator:
                 return result
         if not aten.is_allowed(str(op)):
             return self._refuse(op)
-        args, kwargs = fx.map_arg((node.args, dict(node.kwargs)), self._reference)
-        leading = [args[0].name] if args and isinstance(args[0], Ref) and _is_tensors(node.args[0]) else []
+        args, kwargs = cast(Any, fx.map_arg((node.args, dict(node.kwargs)), self._reference))
+        leading: list[str] = (
+            [args[0].name] if args and isinstance(args[0], Ref) and _is_tensors(node.args[0]) else []
+        )
         target = str(op).removeprefix("aten.")
         return call.emit("aten", *leading, target=target, args=args[len(leading) :], kwargs=dict(kwargs))
 
