@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from difflib import get_close_matches
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -29,16 +30,29 @@ def is_file(source: str | Path) -> bool:
     return Path(source).is_file() or not str(source).isidentifier()
 
 
+def check_exists(source: str) -> None:
+    """Without the time that opening the model takes."""
+    if not is_file(source):
+        _torchvision_with(source)
+    elif not Path(source).is_file():
+        raise FileNotFoundError(f"there is no model file {source!r}")
+
+
 def float_model(name: str) -> torch.nn.Module:
     """A torchvision classifier or segmenter with seeded random weights. Nothing is downloaded."""
+    models = _torchvision_with(name)
+    is_segmenter = name in models.list_models(models.segmentation)
+    options = {"weights_backbone": None} if is_segmenter else _FOR_INFERENCE.get(name, {})
+    return with_random_weights(lambda: models.get_model(name, weights=None, **options), image_size(name))
+
+
+def _torchvision_with(name: str) -> ModuleType:
     models = require("torchvision.models", "bench", "A model given by its name")
-    segmenters = models.list_models(models.segmentation)
-    known = models.list_models(models) + segmenters
+    known = models.list_models(models) + models.list_models(models.segmentation)
     if name not in known:
         hint = "".join(f". Did you mean {match}?" for match in get_close_matches(name, known, 1))
         raise ValueError(f"MODEL must be a file or a torchvision model's name, got {name!r}{hint}")
-    options = {"weights_backbone": None} if name in segmenters else _FOR_INFERENCE.get(name, {})
-    return with_random_weights(lambda: models.get_model(name, weights=None, **options), image_size(name))
+    return models
 
 
 def image_size(name: str) -> int:

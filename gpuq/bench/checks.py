@@ -34,10 +34,10 @@ def suite_cases(setting: Setting, folder: Path) -> list[Case]:
     if setting.tiny:
         target, selections = "test", {"vectors": "tests/test_vectors.py --collect-only -n0"}
     else:
-        target, selections = "test-gpu", {"kernels": "tests/kernels", "the rest": "--ignore tests/kernels"}
+        target, selections = "test-gpu", {"kernels": "tests/kernels", "others": "--ignore tests/kernels"}
     return [
         Case(
-            f"tests/{name}", partial(_make, folder / f"tests {name}.log", target, f"ARGS={arguments}"), _LIMIT
+            f"tests/{name}", partial(_make, folder / f"tests-{name}.log", target, f"ARGS={arguments}"), _LIMIT
         )
         for name, arguments in selections.items()
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import geometric_mean
+from typing import Any
 
 from gpuq.bench import ops, peers, suites
 from gpuq.bench.results import Results, Row
@@ -69,6 +70,8 @@ def goals(results: Results, planned: list[str]) -> list[Goal]:
     unsigned = of("variants/uint8", lambda row: _ratio(row.seconds, row.peers.get("symmetric int8"), 100))
     memory = of(resnet, lambda row: _ratio(row.values["peak_bytes"], row.values.get("fp16_peak_bytes"), 100))
     choices = of("tune/", _default_over_best)
+    if not all(of("tune/", lambda row: len(_timed_layers(row)) == len(row.values["layers"]))):
+        choices.append(None)  # the time for tuning ended before some layers
     return [
         goal("ResNet-50, batch 256, over compiled fp16", "×", of(resnet, fp16), 2, 3),
         goal("ResNet-50, batch 256", "images/s", images, 60_000, 110_000),
@@ -110,8 +113,12 @@ def _ratio(a: float | None, b: float | None, unit: float = 1.0) -> float | None:
     return unit * a / b if a and b else None
 
 
+def _timed_layers(row: Row) -> list[dict[str, Any]]:
+    return [layer for layer in row.values["layers"] if layer["default_seconds"] and layer["best_seconds"]]
+
+
 def _default_over_best(row: Row) -> float | None:
-    timed = [layer for layer in row.values["layers"] if layer["default_seconds"] and layer["best_seconds"]]
+    timed = _timed_layers(row)
     default, best = (
         sum(layer["uses"] * layer[key] for layer in timed) for key in ("default_seconds", "best_seconds")
     )

@@ -53,8 +53,8 @@ class Workload:
 
 @cache
 def _built(name: str, size: int) -> tuple[Graph, torch.nn.Module]:
-    own = {"unet": networks.UNet, "tiny": networks.Tiny}
-    model = catalog.with_random_weights(own[name], size) if name in own else catalog.float_model(name)
+    own = networks.BY_NAME.get(name)
+    model = catalog.with_random_weights(own, size) if own else catalog.float_model(name)
     return catalog.quantized(model, size).graph, model
 
 
@@ -91,9 +91,9 @@ def layer_seconds(model: Model, *inputs: torch.Tensor) -> dict[str, float]:
 def _seconds(model: Model, inputs: tuple[torch.Tensor, ...], setting: Setting, replay: bool = True) -> float:
     """A sample must equal the reference, and what is timed must equal a plain call."""
     few = sample(inputs) if all(0 in value.free for value in model.inputs) else inputs
+    plain = model(*inputs)  # first, since only a shape's first call compiles on all cores
     with gpuq.use_reference():
         expected = model(*few)
-    plain = model(*inputs)
     # Float layers may give other bits at another batch size.
     is_exact = few is not inputs and all(layer.kind != "float" for layer in model.layers())
     assert_equal(sample(plain) if is_exact else model(*few), expected)

@@ -41,3 +41,6 @@ class Tiny(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.stem(x)
         return self.head((x + self.block(x)).mean((2, 3)))
+
+
+BY_NAME: dict[str, type[nn.Module]] = {"unet": UNet, "tiny": Tiny}

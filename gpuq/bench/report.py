@@ -132,4 +132,5 @@ def plot(results: Results, path: Path) -> None:
     figure.suptitle(heading(results), fontsize=9, wrap=True, parse_math=False)
     if rows:
         figure.legend(loc="outside lower center", ncols=4, fontsize=8, frameon=False, title="peer")
+    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=130)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import gpuq
-from gpuq.bench import checks, host, layers, models, ops, start
+from gpuq import catalog
+from gpuq.bench import checks, host, layers, models, networks, ops, start
 from gpuq.bench.cases import Case, Setting
 from gpuq.bench.models import Workload
 from gpuq.bench.results import Row
@@ -27,6 +28,8 @@ UNTUNED = [
 def bench(setting: Setting, sources: list[str], batches: list[int]) -> list[Case]:
     """The given models, or else everything. The CPU's reference runs only what is small."""
     is_slow = not setting.on_gpu and not setting.tiny
+    for source in set(sources) - set(networks.BY_NAME):
+        catalog.check_exists(source)
     if sources:
         sizes = batches or ([1] if is_slow else [1, 32, 256])
         cases = models.cases(
@@ -62,23 +65,18 @@ def measure(setting: Setting, folder: Path, files: list[str], tuning_seconds: fl
         )
         for workload, share in TUNED.items()
     ]
-    tests = checks.suite_cases(setting, folder)
     others = models.cases(setting, UNTUNED, "untuned")
     uint8, *numerics = models.variant_cases(setting, RESNET)
     loaded = models.cases(setting, [Workload(file, batch) for file in files for batch in (1, 64)], "files")
-    # Every goal gets a first figure before the long lists start.
+    eager = [models.eager_case(setting, Workload("resnet50", 32)), *ops.eager_cases(setting)]
+    # Every goal gets a figure before the suite starts, each part of which can take most of a run's budget.
     return [
         *tuned([*checks.bit_cases(setting), *host.cases(setting), *streams, *tuning]),
         *tuned([*models.cases(setting, [RESNET, MOBILENET, LATENCY]), start.case(setting, RESNET)]),
         *untuned([uint8, others[0]]),
-        *tuned([tests[0], *layers.cases(setting), *tests[1:], *checks.sanitizer_cases(setting, folder)]),
-        *untuned([*others[1:], *numerics, *loaded, models.eager_case(setting, Workload("resnet50", 32))]),
-        *untuned(
-            [
-                *ops.eager_cases(setting),
-                *(case for case in every_op if case not in streams and not setting.tiny),
-            ]
-        ),
+        *tuned([*layers.cases(setting), *checks.sanitizer_cases(setting, folder)]),
+        *untuned([*others[1:], *numerics, *loaded, *eager, *checks.suite_cases(setting, folder)]),
+        *untuned([case for case in every_op if case not in streams and not setting.tiny]),
     ]
 
 

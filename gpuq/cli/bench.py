@@ -54,6 +54,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json.exists():
         results.read(args.json)  # only earlier results are overwritten
     found = setting.no_results()
+    if args.plot:
+        report.plot(found, args.plot)  # a bad path or a missing package fails before the work, and not after
     print(report.heading(found), file=sys.stderr)
     unreached = runner.run_cases(cases, found, args.json, args.budget)
     report.show(found, unreached)

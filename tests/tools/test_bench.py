@@ -13,6 +13,7 @@ from gpuq.bench.cases import Setting, WrongResult, checked_seconds
 from gpuq.bench.results import Results, Row
 from gpuq.cli import main
 from gpuq.spec.op import OPS
+from gpuq.tuning.results import LayerResult, Trial
 from tests.support import DEVICE, assert_kernel_matches, random_q
 
 TINY = Setting.here(tiny=True)
@@ -184,6 +185,21 @@ def test_a_file_of_something_else_is_not_overwritten(tmp_path, capsys, text):
     assert path.read_text() == text
 
 
+@pytest.mark.parametrize(
+    ("word", "cause"),
+    [("resnet_50", "Did you mean"), ("absent.onnx", "no model file"), ("--plot=plot.xyz", "'xyz'")],
+)
+def test_a_typo_costs_no_time_and_no_earlier_results(tmp_path, monkeypatch, capsys, word, cause):
+    for needed in ("torchvision", "matplotlib"):
+        pytest.importorskip(needed)
+    monkeypatch.chdir(tmp_path)
+    earlier = Results("H100", True, False, rows={"ops/add": Row(1.0)})
+    earlier.write(tmp_path / "bench.json")
+    assert main(["bench", word]) == 1
+    assert cause in capsys.readouterr().err
+    assert results.read(tmp_path / "bench.json") == earlier
+
+
 def test_goals_are_judged_from_the_rows(tmp_path):
     planned = [case.name for case in suites.measure(TINY, tmp_path, [], 1)]
     first, second = [name for name in planned if name.startswith("layers/")][:2]
@@ -206,6 +222,16 @@ def test_goals_are_judged_from_the_rows(tmp_path):
         (0.5, "MISSED, on part of the rows"),
         (30.0, "goal met"),
     ]
+
+
+@pytest.mark.parametrize(("unreached", "verdict"), [(0, "reach met"), (1, "reach met, on part of the rows")])
+def test_tuning_rows_judge_the_cost_model(tmp_path, unreached, verdict):
+    default, best = gpuq.Config("gemm", 64, 64, 64), gpuq.Config("gemm", 64, 32, 64)
+    tuned = LayerResult("a", 2, [Trial(default, 1.0, 1.1), Trial(best, 2.0, 1.0)], best, 1.0)
+    records = [suites._tuning_record(layer) for layer in [tuned, *[LayerResult("b", 1)] * unreached]]
+    Results("H100", True, False, rows={"tune/a": Row(values={"layers": records})}).write(tmp_path / "rows")
+    (goal,) = (goal for goal in goals.goals(results.read(tmp_path / "rows"), ["tune/a"]) if goal.value)
+    assert (goal.value, goal.verdict) == (pytest.approx(110), verdict)
 
 
 def test_names_stay_text_in_the_table_and_the_plot(tmp_path, capsys):
