@@ -16,7 +16,7 @@ from gpuq import terminal
 from gpuq.cli import _inputs
 from gpuq.cli._options import positive
 from gpuq.graph.ir import Input
-from gpuq.inference import pretrained
+from gpuq.inference import job, pretrained
 from gpuq.inference.sources import Photos, Rows, Source
 from gpuq.inference.team import Team
 
@@ -81,8 +81,7 @@ def _open(args: argparse.Namespace) -> tuple[torch.nn.Module, Source, int | None
         loaded = gpuq.load(args.model)
         if any(layer.kind == "int8" for layer in loaded.layers()):
             raise ValueError(f"{args.model!r} is quantized already: `gpuq run` takes it as it is")
-        source, declared = _inputs.source_for(loaded, args), loaded.inputs[0]
-        return loaded, source, None if 0 in declared.free else declared.shape[0]
+        return loaded, _inputs.source_for(loaded, args), job.fixed_batch_size(loaded)
     given = _inputs.image_options(args)
     model, usual = pretrained.load(args.model)
     if _inputs.is_array(args.inputs):

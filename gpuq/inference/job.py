@@ -27,8 +27,7 @@ def answers(model: Model, source: Source, batch_size: int, team: Team) -> Iterat
 
     Processes take the batches in turn, so a batch holds the same inputs however many processes there are.
     """
-    declared = model.inputs[0]
-    fixed_size = None if 0 in declared.free else declared.shape[0]
+    fixed_size = fixed_batch_size(model)
     size, count = fixed_size or batch_size, len(source)
     _check_same_work(source, size, team)
     starts = (start + team.rank * size for start in range(0, count, size * team.size))
@@ -37,6 +36,11 @@ def answers(model: Model, source: Source, batch_size: int, team: Team) -> Iterat
     for names, x, unreadable in source.batches(groups, model.device, team.threads):
         outputs = _outputs(model, x, fixed_size) if x is not None and names else {}
         yield from team.gather(Answer(names, outputs, unreadable))
+
+
+def fixed_batch_size(model: Model) -> int | None:
+    declared = model.inputs[0]
+    return None if 0 in declared.free else declared.shape[0]
 
 
 def _check_same_work(source: Source, batch_size: int, team: Team) -> None:

@@ -4,16 +4,14 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-import triton.language as tl
-
 from gpuq.kernels.tiles import Tile
-from gpuq.plans.steps import Multiple, cdiv, needs_64_bits, power_of_two, stride
+from gpuq.plans.steps import Multiple, cdiv, index_type, power_of_two, stride, varies
 from gpuq.quant import RANGES
 from gpuq.spec.operand import VECTOR, Operand, Params
 
 
 def tile(out: Operand, x: Operand, columns: int, elements: int) -> Tile:
-    return Tile(elements // columns, columns, tl.int64 if needs_64_bits(out, x) else tl.int32)
+    return Tile(elements // columns, columns, index_type(out, x))
 
 
 def fitting_columns(width: int) -> int:
@@ -43,4 +41,4 @@ def params_argument(params: Params) -> tuple[Any, ...]:
 
 
 def per_channel(params: Params) -> tuple[bool, ...]:
-    return tuple(isinstance(v, Operand) and bool(v.shape) for v in (params.scale, params.zero_point))
+    return varies(params.scale), varies(params.zero_point)
