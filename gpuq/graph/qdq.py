@@ -21,6 +21,7 @@ from gpuq.quant import RANGES, QParams, QTensor
 from gpuq.spec.checks import BYTES
 
 _FINISHED = (*WEIGHTED, "add", "sub", "mul", "affine")  # these take an activation and a clamp
+_WINDOWED = ("avg_pool", "adaptive_avg_pool", "global_avg_pool", "resize")
 _LONGEST_TABLE_CHAIN = 16
 
 
@@ -140,6 +141,8 @@ class _Folder:
             )
             return x and self._twin(node, (x, *node.inputs[1:]))
         layer, options = self._finished(node, q)
+        if q.channels > 1 and (q.axis != 1 or layer.op in ("linear", "mean", "softmax")):
+            return None  # the op may mix the values of that axis
         if OPERATORS[layer.op].rounds and (inputs := self._operands(layer)):
             return self._twin(layer, inputs, qparams=q, **options)
         return self._table(node, q)
@@ -165,7 +168,10 @@ class _Folder:
             return None
         if node.op == "affine":
             return [x, *node.inputs[1:]]
-        if self.qparams[x].channels > 1 and node.op in (*WEIGHTED, "softmax", "mean"):
+        q = self.qparams[x]
+        if q.channels > 1 and (
+            node.op in (*WEIGHTED, "softmax", "mean") or (q.axis != 1 and node.op in _WINDOWED)
+        ):
             return None
         if node.op not in WEIGHTED:
             inputs = [self._bytes(name) for name in node.inputs]

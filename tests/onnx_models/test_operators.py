@@ -1,5 +1,7 @@
 """Each operator's translation, against the runtime."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -413,3 +415,53 @@ def test_8_bit_ends_expose_their_parameters(load, check):
     assert model.output_qparams == (gpuq.QParams(0.25, -128),)
     floats = (torch.from_numpy(x).float() - 128) * 0.5
     assert torch.equal(load(m, output, float_io=True)(floats), floats.permute(0, 3, 1, 2).relu())
+
+
+def pair(m, x, scale, zero_point, **attributes):
+    parameters = np.float32(scale), None if zero_point is None else np.int8(zero_point)
+    return m("DequantizeLinear", m("QuantizeLinear", x, *parameters, **attributes), *parameters, **attributes)
+
+
+def there_and_back(m, x):
+    x = pair(m, m("Transpose", x, perm=[0, 2, 3, 1]), 0.02, -9)
+    return m("Transpose", x, perm=[0, 3, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("between", "zero_points"),
+    [
+        (lambda m, x: x, (-9, -128)),
+        (lambda m, x: x, (None, None)),
+        (lambda m, x: pair(m, x, 0.031, 40), (-9, -20)),
+        (op("Identity"), (-9, 40)),
+        (there_and_back, (-9, -128)),
+        (op("Transpose", perm=[0, 1, 3, 2]), (-9, -128)),
+        (op("Slice", [0], [2**63 - 1], [2]), (-9, -128)),
+        (op("Slice", [0], [6], [2]), (-9, -128)),
+    ],
+)
+def test_pairs_in_a_row_merge_where_the_runtime_merges_them(between, zero_points, check):
+    m = Model()
+    x = pair(m, m.input(real(2, 4, 6, 6)), 0.02, zero_points[0])
+    check(m, pair(m, between(m, x), 0.011, zero_points[1]))
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize("on_input", [False, True])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        op("ReduceMean", [3]),
+        op("AveragePool", kernel_shape=[3, 3], pads=[1] * 4),
+        lambda m, x: m("MatMul", x, m("DequantizeLinear", stored(np.int8, 4, 4), np.float32(0.003))),
+    ],
+)
+def test_activations_with_parameters_along_any_axis(layer, on_input, axis, load):
+    m = Model()
+    steps = [partial(pair, m, scale=0.03, zero_point=3), partial(layer, m)]
+    steps.append(partial(pair, m, scale=[0.004, 0.01, 0.02, 0.03], zero_point=[1, 2, 3, 4], axis=axis))
+    y = m.input(real(2, 4, 4, 4))
+    for step in steps[::-1] if on_input else steps:
+        y = step(y)
+    (expected,) = m.run(y, optimize=False)
+    np.testing.assert_allclose(load(m, y)(torch.from_numpy(m.feeds["x0"])), expected, rtol=0, atol=0.031)

@@ -55,6 +55,8 @@ class Builder:
         self.constant_names: set[str] = set()
         self.constant_shapes: set[str] = set()  # constants, lists of sizes, and what is made of those alone
         self.channels_last: set[str] = set()
+        self.mergeable: set[str] = set()  # the file's own quantizes and dequantizes that state a zero point
+        self.kept_apart: set[str] = set()  # read by a node that does nothing, but that the runtime keeps
         self.batch_size: Any = None
         self.free_image = False
 

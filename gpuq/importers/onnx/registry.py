@@ -11,6 +11,9 @@ from functools import cache
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from gpuq.importers.onnx.file import Body, Call
+from gpuq.terminal import printable
+
+_LONGEST_NAME = 60
 
 Translation = TypeVar("Translation", bound=Callable[..., Any])
 TRANSLATIONS: dict[str, Callable[..., Any]] = {}
@@ -30,7 +33,7 @@ def unsupported(body: Body) -> Iterator[str]:
     reads = body.reads
     for call in body.calls:
         if call.op not in TRANSLATIONS:
-            yield _shown(call.op)
+            yield printable(call.op[:_LONGEST_NAME])
         else:
             yield from _unsupported_attributes(call)
             if call.op not in _SEVERAL_RESULTS and reads.intersection(call.outputs[1:]):
@@ -43,7 +46,7 @@ def _unsupported_attributes(call: Call) -> Iterator[str]:
     known = _attributes(call.op)
     for name, value in call.attributes.items():
         if name not in known:
-            yield f"{call.op} with attribute {_shown(name)}"
+            yield f"{call.op} with attribute {printable(name[:_LONGEST_NAME])}"
         elif get_origin(known[name]) is Literal and not (
             isinstance(value, (int, float, str)) and value in get_args(known[name])
         ):
@@ -55,7 +58,3 @@ def _attributes(op: str) -> dict[str, Any]:
     """Any parameter after the first input, since inputs of later opsets were attributes in earlier ones."""
     parameters = inspect.signature(TRANSLATIONS[op]).parameters.values()
     return {p.name: p.annotation for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-
-
-def _shown(name: str) -> str:
-    return name if name.isprintable() and 0 < len(name) <= 60 else f"{name!r:.60}"

@@ -14,6 +14,7 @@ from gpuq.importers.onnx.builder import Batch
 from gpuq.importers.onnx.file import Body, Call, File
 from gpuq.importers.onnx.known import Knowing
 from gpuq.importers.onnx.overflow import shrink_biases
+from gpuq.importers.onnx.pairs import merge_pairs, note_for_merging
 from gpuq.importers.onnx.registry import TRANSLATIONS, unsupported
 
 # For axes that the file leaves free, the first size that the model accepts is the example.
@@ -38,6 +39,7 @@ def translate(file: File) -> Graph:
             continue
         graph = _with_quantized_inputs(remove_dead(b.graph))
         weighted = {name for name, op in b.source_ops.items() if op in runtime.QUANTIZED_ON_LOAD}
+        graph = merge_pairs(graph, b.mergeable, b.kept_apart)
         graph = fold_qdq(runtime.quantize_float_weights(graph, weighted))
         return runtime.note_differences(shrink_biases(graph))
     raise errors[sizes[0], Batch.FIXED]
@@ -89,6 +91,7 @@ def _call(b: Knowing, call: Call, values: MutableMapping[str, str]) -> list[str]
     if call.op == "Split":
         attributes = {**attributes, "num_outputs": len(call.outputs)}
     result = TRANSLATIONS[call.op](b, *inputs, **attributes)
+    note_for_merging(b, call.op, inputs, result)
     if isinstance(result, Body):
         return _branch(b, call, result, values)
     return result if isinstance(result, list) else [result]
