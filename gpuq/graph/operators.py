@@ -6,13 +6,14 @@ Both forms take `(*inputs, **options)`, and the options are the keywords of the 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
 
 import gpuq
 from gpuq.graph import aten, floats, views
-from gpuq.quant import QTensor
+from gpuq.quant import QParams, QTensor
 
 Function = Callable[..., Any]
 
@@ -40,14 +41,26 @@ def _mean(x: QTensor, *, dims: Sequence[int], keepdim: bool = False, **options: 
         return pooled if keepdim else QTensor(pooled.data.flatten(1), pooled.qparams)
     kept = [dim for dim in range(rank) if dim not in averaged]
     shape = [1 if dim in averaged else x.shape[dim] for dim in range(rank) if keepdim or dim in kept]
-    x = _permute(x, dims=[*kept, *averaged])
-    for _ in range(2 - len(kept)):
-        x = _unsqueeze(x, dim=0)
-    if len(kept) > 2:
-        x = _flatten(x, start=0, end=len(kept) - 2)
-    if len(averaged) > 3:
-        x = _flatten(x, start=2)
-    return _reshape(gpuq.global_avg_pool(x, **options), shape=shape)
+    # The axis with parameters becomes the pool's axis 1, so no call builds others and copies them to the GPU.
+    channels = _channel_dims(x.qparams, options.get("qparams"), kept, range(rank) if keepdim else kept)
+    others = [dim for dim in kept if dim not in channels]
+    sizes = [prod([x.shape[dim] for dim in group]) for group in (others, channels, averaged)]
+    rows = x.data.permute(*others, *channels, *averaged).reshape(sizes)
+    pooled = gpuq.global_avg_pool(QTensor(rows, x.qparams), **options)
+    data = pooled.data.reshape([x.shape[dim] for dim in (*others, *channels)])
+    data = data.movedim(-1, kept.index(channels[0])) if channels else data
+    return QTensor(data.reshape(shape), pooled.qparams)
+
+
+def _channel_dims(x: QParams, y: QParams | None, kept: list[int], result_dims: Sequence[int]) -> list[int]:
+    """The input axis that a mean's pool takes as its channels, if it keeps any."""
+    if x.channels == 1 and (y or x).channels == 1:
+        return kept[-1:]
+    dim = result_dims[1] if len(result_dims) > 1 else None
+    axes = [q.axis for q in (x, y or x) if q.channels > 1]
+    if dim not in kept or any(axis != 1 for axis in axes) or (x.channels > 1 and dim != 1):
+        raise ValueError("per-channel parameters must be along axis 1, which the mean must keep")
+    return [dim]
 
 
 def _size(x: Any, *, dim: int) -> int:
@@ -64,11 +77,11 @@ def _item(values: Sequence[Any], *, index: int) -> Any:
     return values[index]
 
 
-def _wrap(data: torch.Tensor, *, qparams: gpuq.QParams) -> QTensor:
+def _wrap(data: torch.Tensor, *, qparams: QParams) -> QTensor:
     return QTensor(data, qparams)
 
 
-def _reinterpret(x: QTensor, *, qparams: gpuq.QParams) -> QTensor:
+def _reinterpret(x: QTensor, *, qparams: QParams) -> QTensor:
     return QTensor(x.data, qparams)
 
 
@@ -80,8 +93,6 @@ def _view(function: Function) -> Operator:
     return Operator(views.on_quantized(function), function, is_view=True)
 
 
-_permute, _unsqueeze = views.on_quantized(views.permute), views.on_quantized(views.unsqueeze)
-_flatten, _reshape = views.on_quantized(views.flatten), views.on_quantized(views.reshape)
 _CONVS = (gpuq.conv1d, gpuq.conv2d, gpuq.conv3d)
 _TRANSPOSED_CONVS = (gpuq.conv_transpose1d, gpuq.conv_transpose2d, gpuq.conv_transpose3d)
 _MAX_POOLS = (gpuq.max_pool1d, gpuq.max_pool2d, gpuq.max_pool3d)

@@ -1,5 +1,7 @@
 """The two forms of each operator agree, views carry per-channel parameters, and aten is fenced."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -66,6 +68,28 @@ def test_the_integer_form_rounds_the_float_form(op, others, options):
     result = run(op, *inputs, **options)
     real = run(op, *[gpuq.dequantize(x) if isinstance(x, gpuq.QTensor) else x for x in inputs], **options)
     torch.testing.assert_close(gpuq.dequantize(result), real, rtol=0, atol=0.6 * result.qparams.scale)
+
+
+@pytest.mark.parametrize(
+    ("dims", "keepdim", "per_channel_input"),
+    [
+        ((2,), False, False),
+        ((3,), True, True),
+        ((0, 2), True, True),
+        ((1,), False, False),
+        ((0,), False, False),
+    ],
+)
+def test_a_mean_keeps_per_channel_parameters_with_their_channels(dims, keepdim, per_channel_input):
+    q = gpuq.QParams([0.05, 0.1, 0.2, 0.4], [1, 2, 3, 4], axis=1)
+    x = random_q((4, 4, 4, 4), q if per_channel_input else gpuq.QParams(0.04))
+    # New parameters would be copied to the device in every call, which a CUDA graph cannot record.
+    with mock.patch.object(gpuq.QParams, "__post_init__", side_effect=AssertionError):
+        result = run("mean", x, dims=dims, keepdim=keepdim, qparams=q)
+    expected = gpuq.quantize(gpuq.dequantize(x).mean(dims, keepdim), q)
+    torch.testing.assert_close(result.data, expected.data, rtol=0, atol=1)
+    with pytest.raises(ValueError, match="which the mean must keep"):
+        run("mean", x, dims=(1,), keepdim=True, qparams=q)
 
 
 @pytest.mark.parametrize(
