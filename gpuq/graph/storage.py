@@ -36,7 +36,11 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
 
 def read(path: Path, float_io: bool | None) -> Model:
     """`float_io=None` keeps the saved model's."""
-    with safetensors.safe_open(path, "pt") as file:
+    try:
+        opened = safetensors.safe_open(path, "pt")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"it is truncated or damaged ({error})") from error
+    with opened as file:
         metadata = file.metadata() or {}
         if "gpuq_format" not in metadata:
             raise ValueError("it is a safetensors file, but gpuq.save did not write it: it holds no graph")

@@ -194,3 +194,20 @@ def test_a_mutated_graph_is_refused_or_runs(path):
             assert repr(model) and model(example(model.graph, min(model.inputs[0].shape[0], 2))) is not None
             runs += 1
     assert 0 < runs < 100
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised", "message"),
+    [
+        (KeyError("slip"), ValueError, "unexpected KeyError: 'slip'. The fault is in the file or in gpuq"),
+        (MemoryError("no room"), MemoryError, "no room"),
+    ],
+)
+def test_a_sound_file_is_not_blamed_for_other_faults(path, fault, raised, message):
+    gpuq.save(Model(classifier()), path)
+    with (
+        mock.patch("gpuq.graph.runner.lower", side_effect=fault),
+        pytest.raises(raised, match=message) as info,
+    ):
+        gpuq.load(path)
+    assert fault in (info.value, info.value.__cause__)

@@ -224,7 +224,7 @@ def test_mutated_file_runs_or_is_refused(mutate, path):
         try:
             model = gpuq.load(path)
         except ValueError as error:
-            assert "net.onnx" in str(error) and "it is damaged" not in str(error), seed
+            assert "net.onnx" in str(error) and "unexpected" not in str(error), seed
             outcomes.add("refused")
         else:
             model(*(torch.zeros(value.shape, dtype=value.dtype) for value in model.inputs))

@@ -48,7 +48,7 @@ def test_one_error_lists_all_that_is_unsupported(load):
     file.model.operatorCodes[5].builtinCode = 9999
     file.graph.outputs = [file.op("RELU", [x], torch.int16)]
     message = refusal(load, file.serialize())
-    for part in ("TOPK_V2 (1)", "CUMSUM (2)", "REDUCE_PROD", "'Detect?[2J'", "number 9999", "type INT16"):
+    for part in ("TOPK_V2 (1)", "CUMSUM (2)", "REDUCE_PROD", r"'Detect\x1b[2J'", "number 9999", "type INT16"):
         assert part in message
 
 

@@ -11,6 +11,7 @@ import torch
 from gpuq.extras import require
 from gpuq.graph import limits
 from gpuq.quant import QParams
+from gpuq.terminal import printable
 
 schema = require("tflite", "tflite", "Reading a .tflite file")
 
@@ -114,7 +115,7 @@ class _Parser:
         )
 
     def tensor(self, table: Any) -> Tensor:
-        name = _text(table.Name())
+        name = printable(_text(table.Name()))
         kind = _TYPES.get(table.Type(), f"number {table.Type()}")
         if table.IsVariable() or table.Sparsity():
             kind = f"{'variable' if table.IsVariable() else 'sparse'} {kind}"
@@ -211,5 +212,4 @@ def _vector(table: Any, name: str) -> np.ndarray:
 
 def _text(stored: bytes | None) -> str:
     """The converter joins the names of the layers that it fused with semicolons. This is the first."""
-    text = (stored or b"")[:MAX_NAME].decode(errors="replace").partition(";")[0]
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
+    return (stored or b"")[:MAX_NAME].decode(errors="replace").partition(";")[0]
