@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.utils import _pytree as pytree
 
+from gpuq.graph.model import listing_inputs
 from gpuq.ops import is_traced
 
 # Calls before recording, in which kernels compile, weights are laid out, and cuDNN makes its choices.
@@ -48,9 +49,10 @@ class Captured(torch.nn.Module):
         self._watched = _watch(model)
         self(*example)
 
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        if is_traced() or not self._replays(inputs):
-            return self.model(*inputs)
+    @listing_inputs
+    def forward(self, /, *inputs: torch.Tensor, **named: torch.Tensor) -> Any:
+        if named or is_traced() or not self._replays(inputs):
+            return self.model(*inputs, **named)
         with self._lock, torch.cuda.device(inputs[0].device):
             if self._recording is None or not all(map(_is_unchanged, self._watched)):
                 self._recording = None  # frees its memory first

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, Literal
 
+import torch
+from torch.utils import _pytree as pytree
+
 from gpuq.graph.ir import Graph, Node
 from gpuq.graph.operators import OPERATORS, WEIGHTED, is_integer
 
@@ -12,11 +15,14 @@ _FREE = ("reinterpret", "wrap", "unwrap", "size", "scalar", "item", "require")
 
 @dataclass(frozen=True)
 class Layer:
-    """`shape` and `multiplies` are for the model's example input. A "view" does no arithmetic."""
+    """`shape` and `multiplies` are for the model's example input.
+
+    A "view" does no arithmetic. An "integer" layer, such as an arg max, runs in PyTorch and is exact.
+    """
 
     name: str
     op: str
-    kind: Literal["int8", "float", "view"]
+    kind: Literal["int8", "integer", "float", "view"]
     shape: tuple[int, ...]
     multiplies: int
     fused: tuple[str, ...]
@@ -34,6 +40,8 @@ def _layer(node: Node, values: dict[str, Any]) -> Layer:
         kind = "view"
     elif node.op == "quantize" or is_integer([values.get(node.input(0) or "")], node.options):
         kind = "int8"
+    elif not _has_floats([values[name] for name in (node.name, *node.reads)]):
+        kind = "integer"
     multiplies = 0
     if node.op in WEIGHTED:
         x, weight = (values[name].shape for name in node.reads[:2])
@@ -42,3 +50,8 @@ def _layer(node: Node, values: dict[str, Any]) -> Layer:
     if op in ("matmul", "mm", "bmm", "linear") and node.op == "aten":
         multiplies = prod(shape) * values[node.reads[0]].shape[-1]
     return Layer(node.name, op, kind, shape, multiplies, node.fused, node.notes)
+
+
+def _has_floats(values: list[Any]) -> bool:
+    tensors = [value for value in pytree.tree_leaves(values) if isinstance(value, torch.Tensor)]
+    return any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)

@@ -1,5 +1,6 @@
 """A graph as a torch.nn.Module."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -13,6 +14,16 @@ from gpuq.nn.module import Module
 from gpuq.ops import is_traced
 from gpuq.quant import QParams
 from gpuq.terminal import printable
+
+_LISTED_INPUTS = 32
+
+
+def listing_inputs(forward: Any) -> Any:
+    """torch.export matches `dynamic_shapes` to the signature, where `*inputs` would count as one input."""
+    itself, *rest = inspect.signature(forward).parameters.values()
+    listed = [itself.replace(name=f"x{index or ''}", default=None) for index in range(_LISTED_INPUTS)]
+    forward.__signature__ = inspect.Signature([itself, *listed, *rest])
+    return forward
 
 
 class Model(Module):
@@ -51,9 +62,10 @@ class Model(Module):
     def layers(self) -> list[Layer]:
         return list(self._runner.layers)
 
-    def forward(self, x: torch.Tensor | None = None, /, *more: torch.Tensor, **named: torch.Tensor) -> Any:
+    @listing_inputs
+    def forward(self, /, *inputs: torch.Tensor, **named: torch.Tensor) -> Any:
         runner = self._runner
-        values, dtype = runner.enter(() if x is None else (x, *more), named)
+        values, dtype = runner.enter(inputs, named)
         run = runner.traced if is_traced() else runner.prepared(values, dtype)
         if runner.has_float_layers and torch.is_autocast_enabled(runner.device.type):
             with torch.autocast(runner.device.type, enabled=False):

@@ -184,9 +184,21 @@ class TestState:
 
     @pytest.mark.parametrize("strict", [False, True])
     def test_export_with_a_dynamic_batch(self, model, x, strict):
-        shapes = ({0: torch.export.Dim("batch")},)
+        shapes = {"x": {0: torch.export.Dim("batch")}}
         exported = torch.export.export(model, (x,), dynamic_shapes=shapes, strict=strict).module()
         assert_same(exported(torch.cat([x, x])), model(torch.cat([x, x])))
+
+    @pytest.mark.parametrize(("strict", "captured"), [(False, False), (True, False), (False, True)])
+    def test_export_with_two_inputs(self, x, strict, captured):
+        net = Network()
+        other = net.graph.add(
+            "quantize", net.graph.input("y", (2, 3, 6, 6), free=(0,)), qparams=net.qparams()
+        )
+        model = Model(net.finish(net.op("add", net.x, other))).to(DEVICE)
+        module, inputs = gpuq.capture(model, (x, -x)) if captured else model, (x, x.flip(0))
+        shapes = [{0: torch.export.Dim("batch")}] * 2
+        exported = torch.export.export(module, inputs, dynamic_shapes=shapes, strict=strict).module()
+        assert_same(exported(x[:2], x[1:]), module(x[:2], y=x[1:]))
 
 
 def test_layers_and_repr_say_what_is_int8():
@@ -200,6 +212,13 @@ def test_layers_and_repr_say_what_is_int8():
     ]
     assert model.layers()[3].notes == ("stays in float",)
     assert "kept: float conv [2, 4, 6, 6]" in repr(model)
+
+
+def test_exact_pytorch_ops_are_not_called_float():
+    net = Network()
+    best = net.graph.add("aten", net.graph.add("unwrap", net.x), target="argmax.default", args=(1,))
+    cast = net.graph.add("aten", best, target="_to_copy.default", kwargs={"dtype": torch.float32})
+    assert [layer.kind for layer in Model(net.finish(cast)).layers()] == ["int8", "view", "integer", "float"]
 
 
 def test_a_dry_run_attributes_each_plan_to_its_layer():
