@@ -10,7 +10,7 @@ endif
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 PYTEST := $(ONE_THREAD) $(PYTHON) -m pytest -q
 # Without pytest-xdist they run in one process.
-XDIST := --numprocesses auto --maxprocesses 8 --dist worksteal
+XDIST := --numprocesses auto --maxprocesses 16 --dist worksteal
 WORKERS = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo $(XDIST))
 # Without PyTorch's memory cache, every tensor is an allocation of its own, whose bounds the sanitizer knows.
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1

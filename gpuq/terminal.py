@@ -1,6 +1,6 @@
 """Output for a person at a terminal."""
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import MofNCompleteColumn, Progress
 
 
@@ -14,8 +14,16 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
+def rendered(table: RenderableType, width: int = 400) -> str:
+    """Plain text, by default so wide that no cell is cut."""
+    plain = Console(width=width, markup=False, emoji=False, color_system=None, force_jupyter=False)
+    with plain.capture() as captured:
+        plain.print(table)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
 def progress(shown: bool = True) -> Progress:
-    """Progress bars on standard error, if that is a terminal. They vanish when done."""
+    """Progress bars on standard error, if that is a terminal or a notebook. They vanish when done."""
     errors = console(stderr=True)
     return Progress(
         *Progress.get_default_columns(),
@@ -23,5 +31,5 @@ def progress(shown: bool = True) -> Progress:
         console=errors,
         transient=True,
         redirect_stdout=False,
-        disable=not (shown and errors.is_terminal),
+        disable=not (shown and (errors.is_terminal or errors.is_jupyter)),
     )

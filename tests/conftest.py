@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this on import, so gpuq is imported after it
 
+torch.backends.cudnn.allow_tf32 = False  # float convolutions serve as oracles
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -67,7 +67,11 @@ def test_tuning_resumes_where_its_budget_ended():
     again = {trial.config for trial in second.layers[0].trials} & {
         trial.config for trial in first.layers[0].trials
     }
-    assert again == {first.layers[0].trials[0].config, first.layers[0].best} and second.layers[1].trials
+    assert {config for config in again if not config.ptx} <= {
+        first.layers[0].trials[0].config,
+        first.layers[0].best,
+    }
+    assert len(second.layers[0].trials) > len(again) and second.layers[1].trials
     assert [layer.trials for layer in measure(two_layers).layers] == [[], []]
     assert all(layer.trials for layer in measure(two_layers, count=1, retune=True).layers)
 
@@ -167,7 +171,11 @@ def test_a_table_of_format_1_opens(table):
     [
         ('{"format": 1, "layers": {"a": {"con', "damaged"),
         ("[]", "damaged"),
-        ('{"format": 1, "layers": {"a": {"config": "fast", "microseconds": 1, "tried": 1}}}', "got 'fast'"),
+        (
+            '{"format": 1, "layers": {"a": {"config": "fast", "microseconds": 1, "tried": 1}}}',
+            "at 'a'.* got 'fast'",
+        ),
+        ('{"format": 1, "layers": {"a b": 1, "a  b": 2}}', "stands twice"),
         ('{"format": 2}', "has format 2"),
     ],
 )

@@ -7,7 +7,7 @@ import torch
 from gpuq.functional.ranks import for_ranks
 from gpuq.ops import call
 from gpuq.quant import QParams, QTensor, unchecked
-from gpuq.spec.pool import AdaptiveAvgPool, AvgPool, MaxPool
+from gpuq.spec.pool import AdaptiveAvgPool, AdaptiveMaxPool, AvgPool, MaxPool
 
 
 def _max_pool(
@@ -58,6 +58,14 @@ def _adaptive_avg_pool(
     return unchecked(data, qparams or x.qparams)
 
 
+def _adaptive_max_pool(
+    x: QTensor, output_size: Any, *, out: torch.Tensor | None = None, _rank: int = 2
+) -> QTensor:
+    """The largest value in each of PyTorch's adaptive windows, with the input's parameters."""
+    return unchecked(call(AdaptiveMaxPool, (x,), None, (_rank, output_size), out), x.qparams)
+
+
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = for_ranks(_adaptive_max_pool)
 max_pool1d, max_pool2d, max_pool3d = for_ranks(_max_pool)
 avg_pool1d, avg_pool2d, avg_pool3d = for_ranks(_avg_pool)
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = for_ranks(_adaptive_avg_pool)

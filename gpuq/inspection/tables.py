@@ -8,7 +8,7 @@ from rich.text import Text
 
 from gpuq.inspection.layers import LayerReport
 from gpuq.inspection.targets import Figure
-from gpuq.terminal import console, printable
+from gpuq.terminal import printable, rendered
 
 _HEADINGS = ("layer", "result", "kernel", "configuration", "regs", "spills", "shared kB", "tensor core")
 _HEADINGS_AFTER = ("loads B", "loop 0/z", "epilogue/PTX", "useful %", "MB", "floor µs")
@@ -55,12 +55,7 @@ def print_figures(figures: list[Figure]) -> None:
 
 
 def print_table(table: Table) -> None:
-    """A terminal may wrap a long row, but no cell is cut."""
-    wide = console()
-    wide.width = 400
-    with wide.capture() as captured:
-        wide.print(table)
-    print(*(line.rstrip() for line in captured.get().splitlines()), "", sep="\n")
+    print(rendered(table), end="\n\n")
 
 
 def _loads(widths: dict[str, int]) -> str:

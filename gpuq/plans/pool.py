@@ -11,7 +11,7 @@ from gpuq.plans.steps import Builder, cdiv, index_type, launch, planner, varies
 from gpuq.quant import RANGES
 from gpuq.ref.window import Window
 from gpuq.spec.operand import VECTOR, Operand
-from gpuq.spec.pool import AdaptiveAvgPool, AvgPool, MaxPool
+from gpuq.spec.pool import AdaptiveAvgPool, AdaptiveMaxPool, AvgPool, MaxPool, Pool
 
 # One vector of channels for each thread of four warps.
 _TILE = 128 * VECTOR
@@ -19,11 +19,11 @@ _TILE = 128 * VECTOR
 _UNROLLED_TAPS = 9
 
 
-@planner(MaxPool, AvgPool, AdaptiveAvgPool)
-def _pool(spec: MaxPool | AvgPool | AdaptiveAvgPool, out: Operand, builder: Builder) -> None:
+@planner(MaxPool, AvgPool, AdaptiveAvgPool, AdaptiveMaxPool)
+def _pool(spec: Pool, out: Operand, builder: Builder) -> None:
     x = as_pixel_rows(builder, spec.x)
     (batch, channels), in_size, out_size = x.shape[:2], x.shape[2:], out.shape[2:]
-    window = _adaptive_window(in_size, out_size) if isinstance(spec, AdaptiveAvgPool) else spec.window
+    window = spec.window if isinstance(spec, (MaxPool, AvgPool)) else _adaptive_window(in_size, out_size)
     taps = prod(window.kernel)
     y = spec.y or x.params
     params = (x.params.scale, x.params.zero_point, y.scale, y.zero_point)
@@ -81,10 +81,8 @@ def _adaptive_window(in_size: tuple[int, ...], out_size: tuple[int, ...]) -> Win
     return Window(kernel, ones, ones, ((0, 0),) * len(kernel))
 
 
-def _counted(
-    spec: MaxPool | AvgPool | AdaptiveAvgPool, in_size: tuple[int, ...]
-) -> tuple[tuple[int, int], ...] | None:
-    if isinstance(spec, AdaptiveAvgPool):
+def _counted(spec: Pool, in_size: tuple[int, ...]) -> tuple[tuple[int, int], ...] | None:
+    if not isinstance(spec, (MaxPool, AvgPool)):
         return None
     if isinstance(spec, AvgPool) and spec.count_padding:
         return tuple((-before, n + after) for n, (before, after) in zip(in_size, spec.window.padding))

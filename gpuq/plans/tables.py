@@ -1,12 +1,14 @@
 """Tuning tables: one small JSON file per GPU, the user's and the shipped one."""
 
 import json
+import math
 import os
 import re
 import warnings
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -55,19 +57,31 @@ def read(path: Path) -> dict[str, Entry]:
         return {}
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MAX_BYTES} bytes for a tuning table")
+    place = ""
     try:
-        document = json.loads(path.read_bytes())
-        version = document["format"]
-        if version == FORMAT:
-            return {
-                key: Entry(Config.parse(entry["config"]), float(entry["microseconds"]), int(entry["tried"]))
-                for key, entry in document["layers"].items()
-            }
+        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        version, entries = int(document["format"]), {}
+        for place, entry in document["layers"].items() if version == FORMAT else ():
+            microseconds = float(entry["microseconds"])
+            if not math.isfinite(microseconds):
+                raise ValueError(f"microseconds must be finite, got {microseconds}")
+            entries[place] = Entry(Config.parse(entry["config"]), microseconds, int(entry["tried"]))
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+        at = f" at {place!r}" if place else ""
         raise ValueError(
-            f"{path} is damaged ({type(error).__name__}: {error}). Repair or delete it."
+            f"{path} is damaged{at} ({type(error).__name__}: {error}). Repair or delete it."
         ) from None
-    raise ValueError(f"{path} has format {version!r}, and this gpuq reads format {FORMAT}. Upgrade gpuq.")
+    if version != FORMAT:
+        raise ValueError(f"{path} has format {version}, and this gpuq reads format {FORMAT}. Upgrade gpuq.")
+    return entries
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(" ".join(key.split()), value) != value:
+            raise ValueError(f"{key!r} stands twice, with different values")
+    return found
 
 
 def save(gpu: Gpu, entries: dict[str, Entry]) -> Path:

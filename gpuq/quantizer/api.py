@@ -24,7 +24,7 @@ from gpuq.quantizer.layout import Layout
 from gpuq.quantizer.prepare import prepare
 from gpuq.quantizer.pt2e import fold_marks, is_quantized
 from gpuq.quantizer.report import Report
-from gpuq.quantizer.rescue import RUINOUS_ERROR, TOLERATED_ERROR, layers_to_rescue
+from gpuq.quantizer.rescue import CURED_SHARE, RUINOUS_ERROR, TOLERATED_ERROR, layers_to_rescue
 from gpuq.quantizer.sample import Sample
 from gpuq.quantizer.sensitivity import Sensitivity
 from gpuq.quantizer.statistics import Statistics
@@ -101,6 +101,7 @@ def _quantize(
 
     fit, error = attempt(floats)
     blamed = blame(fit, probes) if check else Blame()
+    all_int8 = floats, fit, error, blamed
     for _ in range(_RESCUES):
         if error <= TOLERATED_ERROR or not (rescued := layers_to_rescue(fit.layout, blamed, error)):
             break
@@ -109,6 +110,9 @@ def _quantize(
         if smaller > 0.9 * error:
             break
         floats, fit, error, blamed = more, refit, smaller, blame(refit, probes)
+    # Float layers cost speed, and the same bits on every device. A small gain is not worth that.
+    if error > max(TOLERATED_ERROR, CURED_SHARE * all_int8[2]):
+        floats, fit, error, blamed = all_int8
     if check and error > RUINOUS_ERROR:
         warnings.warn(f"the int8 model's outputs are off by {error:.0%}: see its `report`", stacklevel=3)
     return _with_report(build(fit, floats), _by_layer(fit, blamed), error, sample.seen, sample.outliers)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rich.console import Console, Group
+from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
 from gpuq.extras import require
 from gpuq.graph.layers import Layer
-from gpuq.terminal import printable
+from gpuq.terminal import printable, rendered
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -94,10 +94,7 @@ class Report:
         return Group(self.table(), Text(), Text(self.summary()))
 
     def __repr__(self) -> str:
-        console = Console(width=160, color_system=None, force_jupyter=False)
-        with console.capture() as captured:
-            console.print(self)
-        return "\n".join(line.rstrip() for line in captured.get().splitlines())
+        return rendered(self, width=160)
 
 
 def _beside(name: str, layer: str) -> str:

@@ -12,6 +12,8 @@ TOLERATED_ERROR = 0.12
 # From this one, the result is useless, so any share of the multiplies may go to float.
 RUINOUS_ERROR = 0.3
 FLOAT_MULTIPLIES = 0.05
+# Float layers stay only if the error falls to what is tolerated, or to this share of what it was.
+CURED_SHARE = 0.5
 # A source of error is worth float layers if it is this share of all the error.
 _CULPRIT = 0.05
 # Beyond FLOAT_MULTIPLIES, it must be this share.

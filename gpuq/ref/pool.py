@@ -1,9 +1,8 @@
 """Pooling, on (batch, channels, *spatial) data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from itertools import product
-from math import prod
 
 import numpy as np
 
@@ -32,16 +31,27 @@ def avg_pool(
 
 
 def adaptive_avg_pool(x: Quantized, y: Params, size: tuple[int, ...], formula: str) -> Array:
-    """Output `i` of `n` averages the inputs from `floor(i * length / n)` to `ceil((i + 1) * length / n)`."""
     terms = _terms(x, formula)
     total: Array = np.zeros_like(terms, shape=(*terms.shape[:2], *size))
     count = np.zeros_like(terms, np.int64, shape=size)
-    for index in product(*map(range, size)):
-        part = [slice(i * m // n, -(-(i + 1) * m // n)) for i, n, m in zip(index, size, terms.shape[2:])]
-        values = terms[:, :, *part].reshape(*terms.shape[:2], -1)
+    for index, values in _adaptive_windows(terms, size):
         total[:, :, *index] = _in_order(np.moveaxis(values, -1, 0)) if formula == "float" else values.sum(-1)
-        count[*index] = prod(p.stop - p.start for p in part)
+        count[*index] = values.shape[-1]
     return _average(total, count, x, y, formula)
+
+
+def adaptive_max_pool(x: Quantized, size: tuple[int, ...]) -> Array:
+    largest: Array = np.zeros_like(x.data, shape=(*x.data.shape[:2], *size))
+    for index, values in _adaptive_windows(x.data, size):
+        largest[:, :, *index] = values.max(-1)
+    return largest
+
+
+def _adaptive_windows(x: Array, size: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """Output `i` of `n` covers the inputs from `floor(i * length / n)` to `ceil((i + 1) * length / n)`."""
+    for index in product(*map(range, size)):
+        part = [slice(i * m // n, -(-(i + 1) * m // n)) for i, n, m in zip(index, size, x.shape[2:])]
+        yield index, x[:, :, *part].reshape(*x.shape[:2], -1)
 
 
 def _terms(x: Quantized, formula: str) -> Array:

@@ -1,7 +1,6 @@
-"""Runs an op's reference on the call's tensors: on CuPy arrays for a GPU's, where CuPy is installed."""
+"""Runs an op's reference on the call's tensors: on CuPy arrays for a GPU's large ones, where CuPy is installed."""
 
 from contextlib import nullcontext
-from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -14,16 +13,19 @@ from gpuq.quant import QParams, QTensor
 from gpuq.ref.values import Array, Params, Quantized
 from gpuq.spec.op import Op
 
+# Smaller calls stay with NumPy, which compiles nothing and keeps the denormals that CuPy flushes.
+_LEAST_BYTES_FOR_CUPY = 2**20
 
-@cache
-def array_library(device_type: str) -> Any:
-    return import_module("cupy") if device_type == "cuda" and find_spec("cupy") else np
+
+def array_library(device: torch.device, traffic: int) -> Any:
+    large = device.type == "cuda" and traffic >= _LEAST_BYTES_FOR_CUPY
+    return import_module("cupy") if large and find_spec("cupy") else np
 
 
 def run(spec: Op, operands: tuple[Any, ...], qparams: QParams | None, out: torch.Tensor) -> None:
     if out.numel() == 0:
         return
-    library = array_library(out.device.type)
+    library = array_library(out.device, spec.bytes)
     convert = _Converter(library, torch.device("cpu") if library is np else out.device)
     # Saturation gives infinities and NaN a defined result, so they are no cause for a warning.
     with np.errstate(all="ignore"), torch.cuda.device(out.device) if out.is_cuda else nullcontext():

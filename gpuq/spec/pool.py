@@ -92,10 +92,7 @@ class AdaptiveAvgPool(Pool):
         numerics, lifted = as_uint8.split(numerics, x.dtype, (y or x).dtype)
         if rank is None:
             rank = min(max(len(x.shape) - 2, 1), 3)
-        kept = window.image("x", x, rank)
-        if isinstance(size, (tuple, list)) and len(size) == rank:
-            size = [n if wanted is None else wanted for n, wanted in zip(kept, size)]
-        size = checks.per_axis("output_size", size, rank)
+        size = _adaptive_size(x, rank, size)
         formula = _formula(x, y, numerics, whole_image=prod(size) == 1)
         if is_mean and numerics != "onnx":
             formula = "fixed_point" if numerics == "tflite" else "xnnpack_mean"
@@ -110,6 +107,28 @@ class AdaptiveAvgPool(Pool):
             self.shape[2:],
             self.formula,
         )
+
+
+@dataclass(frozen=True)
+class AdaptiveMaxPool(Pool):
+    """Options: (rank, output_size)."""
+
+    name = "adaptive_max_pool"
+
+    @classmethod
+    def check(cls, operands: list[Any], y: Params | None, options: tuple[Any, ...]) -> Self:
+        x = _input(operands[0])
+        return cls((*x.shape[:2], *_adaptive_size(x, *options)), x.dtype, None, x, "max", False)
+
+    def reference(self, operands: list[Any], y: Any) -> Array:
+        return ref.adaptive_max_pool(operands[0], self.shape[2:])
+
+
+def _adaptive_size(x: Operand, rank: int, size: Any) -> tuple[int, ...]:
+    kept = window.image("x", x, rank)
+    if isinstance(size, (tuple, list)) and len(size) == rank:
+        size = [n if wanted is None else wanted for n, wanted in zip(kept, size)]
+    return window.within_limit("output_size", checks.per_axis("output_size", size, rank))
 
 
 def _input(value: Any) -> Operand:

@@ -67,12 +67,7 @@ class Tuning:
             )
             notes += [f"Skipped {t.config} for {layer.key}: {t.failure}" for t in layer.trials if t.failure]
         notes += [f"Saved in {self.path}"] if self.path else []
-        console = terminal.console()
-        console.width = 160
-        with console.capture() as captured:
-            console.print(table)
-        rows = [line.rstrip() for line in captured.get().splitlines()]
-        return "\n".join([self.heading, *rows, *map(terminal.printable, notes)])
+        return "\n".join([self.heading, terminal.rendered(table), *map(terminal.printable, notes)])
 
     __repr__ = __str__
 

@@ -14,7 +14,7 @@ import gpuq
 from gpuq import Config, QParams, QTensor, gpus, launch
 from gpuq.runners.compiler import compile_launch
 from tests.kernels import sample
-from tests.support import ROOT, random_q, run_python
+from tests.support import DEVICE, ROOT, random_q, run_python
 
 # On sm100, Triton gives small tiles to the older instruction.
 TENSOR_CORE_PTX = {
@@ -90,6 +90,7 @@ def test_the_sample_runs_every_kernel():
     assert names | {"conv_tma"} >= launched_kernels() > {"conv_gemm", "stream"}
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="every kernel test meets the real driver")
 @pytest.mark.skipif(not shutil.which("gcc"), reason="Triton's launcher needs a C compiler")
 def test_arguments_reach_the_driver(tmp_path):
     """Triton's real launcher, on a stand-in for the CUDA driver that only records."""

@@ -94,3 +94,15 @@ def test_numpy_integers_and_lists_as_options():
     expected = gpuq.max_pool2d(x, 2)
     for stride in (np.int64(2), np.array([2, 2]), [], torch.Size([2, 2])):
         assert_same(gpuq.max_pool2d(x, [2, 2], stride), expected)
+
+
+@draws.cases(10)
+def test_adaptive_max_pool(rng):
+    rank = rng.choice([1, 2, 2, 3])
+    x, size, name = (
+        pool_input(rng, rank),
+        [rng.choice([1, 2, 3, 7]) for _ in range(rank)],
+        f"adaptive_max_pool{rank}d",
+    )
+    result, _ = assert_kernel_matches(getattr(gpuq, name), x, size)
+    assert_same(result.data.float(), getattr(torch.nn.functional, name)(x.data.float(), size))

@@ -57,6 +57,7 @@ CALLS = {
     "max_pool": lambda t: gpuq.max_pool2d(q(t, CHANNELS), 3, 2, ceil_mode=True),
     "avg_pool": lambda t: gpuq.avg_pool2d(q(t), 2, qparams=QParams(0.03, 3), numerics="tflite"),
     "adaptive_avg_pool": lambda t: gpuq.adaptive_avg_pool2d(q(t), (None, 4), qparams=Y),
+    "adaptive_max_pool": lambda t: gpuq.adaptive_max_pool2d(q(t), (None, 4)),
     "broadcast add": lambda t: gpuq.add(gpuq.global_avg_pool(q(t)), q(t, Y), qparams=Q, activation="relu"),
     "mul": lambda t: gpuq.mul(q(t), q(t, Y), qparams=QParams(t.abs().amax() / 50)),
     "affine": lambda t: gpuq.affine(q(t), BIAS, None, qparams=Y, activation="silu"),
