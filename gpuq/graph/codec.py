@@ -11,6 +11,7 @@ from gpuq.graph.ir import Graph, Input, Node, Ref
 from gpuq.quant import QParams, QTensor
 
 Tensors = dict[str, torch.Tensor]
+STRUCTURE_KEY = "__graph__"  # where a `state_dict` holds the JSON
 
 _TORCH_VALUES = {
     str(value): value
@@ -26,7 +27,7 @@ def encode(graph: Graph) -> tuple[Any, Tensors]:
     tensors: Tensors = {}
 
     def store(key: str, tensor: torch.Tensor) -> str:
-        while key in tensors or key == "__metadata__":  # safetensors keeps that one for itself
+        while key in tensors or key in (STRUCTURE_KEY, "__metadata__"):  # the last is safetensors' own
             key = f"_{key}"
         tensors[key] = tensor
         return key

@@ -1,6 +1,7 @@
 """A graph as a torch.nn.Module."""
 
 import inspect
+import json
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -9,8 +10,9 @@ import torch
 from gpuq.graph import codec
 from gpuq.graph.ir import Graph, Input, Node
 from gpuq.graph.layers import Layer
+from gpuq.graph.operators import WEIGHTED
 from gpuq.graph.runner import Runner
-from gpuq.nn.module import Module
+from gpuq.nn.module import Module, Tensors
 from gpuq.ops import is_traced
 from gpuq.quant import QParams
 from gpuq.terminal import printable
@@ -96,6 +98,36 @@ class Model(Module):
             self._runner = Runner(self.graph, self.float_io, self.device)
         return self
 
+    def _save_to_state_dict(self, destination: Tensors, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        text = torch.frombuffer(bytearray(_json(self.graph)), dtype=torch.uint8)
+        destination[prefix + codec.STRUCTURE_KEY] = text.to(self.device)
+
+    def _load_from_state_dict(self, state_dict: Tensors, prefix: str, *arguments: Any) -> None:  # type: ignore[override]
+        """Calibration decides more than numbers, so another quantization of this network brings its graph."""
+        given = {key.removeprefix(prefix): t for key, t in state_dict.items() if key.startswith(prefix)}
+        text = given.pop(codec.STRUCTURE_KEY, None)
+        graph = None if text is None else self._other_quantization(text, given)
+        if graph is None:
+            rest = {key: t for key, t in state_dict.items() if key != prefix + codec.STRUCTURE_KEY}
+            return super()._load_from_state_dict(rest, prefix, *arguments)
+        try:
+            self._runner, self.graph = Runner(graph, self.float_io, self._runner.device), graph
+        except (TypeError, ValueError) as error:
+            arguments[-1].append(f"{prefix[:-1] or type(self).__name__}: {error}")
+
+    def _other_quantization(self, text: torch.Tensor, given: Tensors) -> Graph | None:
+        """The state's graph, if it is whole, and differs from this one but has the same weighted layers."""
+        try:
+            if (written := text.cpu().numpy().tobytes()) == _json(self.graph):
+                return None
+            copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in given.items()}
+            graph = codec.decode(json.loads(written), copies)
+            fits = _weight_shapes(graph) == _weight_shapes(self.graph)
+            return graph if fits and codec.encode(graph)[1].keys() == given.keys() else None
+        except (AttributeError, KeyError, TypeError, ValueError):
+            return None  # loading key by key names the fault
+
     def _tensors(self) -> dict[str, torch.Tensor]:
         return codec.encode(self.graph)[1]
 
@@ -119,3 +151,12 @@ class Model(Module):
         structure, tensors = state["graph"]
         self.graph = codec.decode(structure, {key: tensor.cpu() for key, tensor in tensors.items()})
         self._runner = Runner(self.graph, state["_runner"], self.device)
+
+
+def _json(graph: Graph) -> bytes:
+    return json.dumps(codec.encode(graph)[0], separators=(",", ":")).encode()
+
+
+def _weight_shapes(graph: Graph) -> dict[str, Any]:
+    weights = {node.name: graph.constants.get(node.reads[1]) for node in graph.nodes if node.op in WEIGHTED}
+    return {name: weight.shape for name, weight in weights.items() if weight is not None}

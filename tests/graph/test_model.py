@@ -152,6 +152,25 @@ class TestState:
             tensor.zero_()
         assert_same(other(x), model(x))
 
+    def test_state_of_another_quantization_brings_its_graph(self, x):
+        def quantized(channels=6, in_float=False, seed=0):
+            net = Network(seed)
+            y = net.graph.add("dequantize", net.conv(net.x, channels, 3))
+            if in_float:
+                return Model(net.finish(net.graph.add("aten", y, target="tanh.default"))).to(DEVICE)
+            y = net.graph.add("quantize", y, qparams=net.qparams())
+            return Model(net.finish(net.graph.add("dequantize", y))).to(DEVICE)
+
+        saved, model = quantized(in_float=True, seed=1), quantized()
+        state = torch.nn.Sequential(saved).state_dict()
+        torch.nn.Sequential(model).load_state_dict(state)
+        for tensor in state.values():
+            tensor.zero_()
+        assert_same(model(x), saved(x))
+        with pytest.raises(RuntimeError, match="must have shape"):
+            model.load_state_dict(quantized(channels=4).state_dict())
+        assert_same(model(x), saved(x))
+
     @pytest.mark.parametrize(
         ("key", "value", "message"),
         [
