@@ -27,11 +27,11 @@ def load(path: str | os.PathLike[str], *, float_io: bool | None = None) -> Model
         if kind == "gpuq":
             return storage.read(path, float_io)
         return Model(import_module(f"gpuq.importers.{kind.lower()}").read(path), bool(float_io), limited=True)
-    except (ImportError, MemoryError, OSError):
+    except (ImportError, MemoryError):
         raise
     except Exception as error:
         cause = str(error)
-        if not isinstance(error, ValueError):
+        if not isinstance(error, (ValueError, OSError)):
             cause = f"unexpected {type(error).__name__}: {cause}. The fault is in the file or in gpuq"
         text = "\n".join(map(printable, cause.split("\n")))
         raise ValueError(f"cannot load {str(path)!r}: {text}") from error

@@ -200,6 +200,7 @@ def test_a_mutated_graph_is_refused_or_runs(path):
     ("fault", "raised", "message"),
     [
         (KeyError("slip"), ValueError, "unexpected KeyError: 'slip'. The fault is in the file or in gpuq"),
+        (OSError("name too long"), ValueError, r"model.safetensors': name too long$"),
         (MemoryError("no room"), MemoryError, "no room"),
     ],
 )
