@@ -1,4 +1,4 @@
-"""Runs an op's reference on the call's tensors: on CuPy arrays for a GPU's large ones, where CuPy is installed."""
+"""Runs an op's reference on the call's tensors. Large ones on a GPU use CuPy, where it is installed."""
 
 from contextlib import nullcontext
 from importlib import import_module
