@@ -59,7 +59,7 @@ def evaluate(graph: Graph, *inputs: torch.Tensor) -> Any:
     values = None if graph.nodes else _start(graph, inputs, inputs[0].device)
     for _, values in walk(graph, inputs):  # noqa: B007
         pass
-    return pytree.tree_map(lambda name: values[name], graph.outputs)  # type: ignore[index]
+    return pytree.tree_map(lambda name: name and values[name], graph.outputs)  # type: ignore[index]
 
 
 def _start(graph: Graph, inputs: Sequence[torch.Tensor], device: torch.device) -> dict[str, Any]:

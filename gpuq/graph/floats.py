@@ -131,6 +131,10 @@ def adaptive_avg_pool(x: Tensor, *, output_size: Any, **_: Any) -> Tensor:
     return (F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d)[x.dim() - 3](x, output_size)
 
 
+def adaptive_max_pool(x: Tensor, *, output_size: Any, **_: Any) -> Tensor:
+    return (F.adaptive_max_pool1d, F.adaptive_max_pool2d, F.adaptive_max_pool3d)[x.dim() - 3](x, output_size)
+
+
 def global_avg_pool(x: Tensor, **_: Any) -> Tensor:
     return x.mean(tuple(range(2, x.dim())), keepdim=True)
 

@@ -124,7 +124,8 @@ class Graph:
 
     @property
     def output_names(self) -> list[str]:
-        return pytree.tree_leaves(self.outputs)
+        """A None among the outputs is returned as it is, and names nothing."""
+        return [name for name in pytree.tree_leaves(self.outputs) if name is not None]
 
     def producers(self) -> dict[str, Node]:
         return {node.name: node for node in self.nodes}

@@ -97,6 +97,7 @@ _CONVS = (gpuq.conv1d, gpuq.conv2d, gpuq.conv3d)
 _TRANSPOSED_CONVS = (gpuq.conv_transpose1d, gpuq.conv_transpose2d, gpuq.conv_transpose3d)
 _MAX_POOLS = (gpuq.max_pool1d, gpuq.max_pool2d, gpuq.max_pool3d)
 _AVG_POOLS = (gpuq.avg_pool1d, gpuq.avg_pool2d, gpuq.avg_pool3d)
+_ADAPTIVE_MAX_POOLS = (gpuq.adaptive_max_pool1d, gpuq.adaptive_max_pool2d, gpuq.adaptive_max_pool3d)
 _ADAPTIVE_POOLS = (gpuq.adaptive_avg_pool1d, gpuq.adaptive_avg_pool2d, gpuq.adaptive_avg_pool3d)
 
 OPERATORS: dict[str, Operator] = {
@@ -105,6 +106,7 @@ OPERATORS: dict[str, Operator] = {
     "conv_transpose": Operator(_TRANSPOSED_CONVS, floats.conv_transpose, rounds=True),
     "linear": Operator(gpuq.linear, floats.linear, rounds=True),
     "max_pool": Operator(_MAX_POOLS, floats.max_pool),
+    "adaptive_max_pool": Operator(_ADAPTIVE_MAX_POOLS, floats.adaptive_max_pool),
     "avg_pool": Operator(_AVG_POOLS, floats.avg_pool, rounds=True),
     "adaptive_avg_pool": Operator(_ADAPTIVE_POOLS, floats.adaptive_avg_pool, rounds=True),
     "global_avg_pool": Operator(gpuq.global_avg_pool, floats.global_avg_pool, rounds=True),
@@ -143,6 +145,7 @@ OPERATORS: dict[str, Operator] = {
     "aten": Operator(None, aten.call),
 }
 WEIGHTED = ("conv", "conv_transpose", "linear")
+MAX_POOLS = ("max_pool", "adaptive_max_pool")
 
 
 def is_integer(inputs: Sequence[Any], options: dict[str, Any]) -> bool:

@@ -15,7 +15,7 @@ from gpuq.graph import aten
 from gpuq.graph.evaluate import apply
 from gpuq.graph.fuse import is_activation
 from gpuq.graph.ir import Graph, Node
-from gpuq.graph.operators import OPERATORS, WEIGHTED
+from gpuq.graph.operators import MAX_POOLS, OPERATORS, WEIGHTED
 from gpuq.graph.simplify import fold_constants, remove_dead, simplify
 from gpuq.quant import RANGES, QParams, QTensor
 from gpuq.spec.checks import BYTES
@@ -247,7 +247,7 @@ def only_selects(node: Node) -> bool:
         return node.options.get("mode", "nearest").startswith("nearest")
     return (
         OPERATORS[node.op].is_view
-        or node.op == "max_pool"
+        or node.op in MAX_POOLS
         or (node.op == "pad" and not node.options.get("value"))
     )
 

@@ -32,7 +32,8 @@ class Runner:
 
         graph, values = lower(source, values, float_io)
         self.converts = needs_exact_dtype(graph)
-        names, self.structure = pytree.tree_flatten(graph.outputs)
+        leaves, self.structure = pytree.tree_flatten(graph.outputs)
+        names, self.absent = graph.output_names, [index for index, name in enumerate(leaves) if name is None]
         # A last dequantize is left to `finish`, which knows the type and layout that the caller gets.
         producers, readers = graph.producers(), graph.readers()
         self.dequantizers = [
@@ -55,11 +56,15 @@ class Runner:
         """The eager program. At the first call with these shapes, all its kernels compile at once."""
         key = (dtype, *[x.shape for x in inputs])
         if key not in self.seen and self.can_rehearse:
-            if len(self.seen) >= program.MAX_SHAPES:
-                self.seen.clear()
-            self.seen.add(key)
-            compile_ahead(lambda: self.leave(self.eager(inputs), dtype), self.device)
+            compile_ahead(lambda: self._rehearse(key, inputs, dtype), self.device)
         return self.eager
+
+    def _rehearse(self, key: Any, inputs: list[Any], dtype: torch.dtype | None) -> None:
+        """Only this marks the shapes as seen: a call on the reference, or a dry run, compiles nothing."""
+        if len(self.seen) >= program.MAX_SHAPES:
+            self.seen.clear()
+        self.seen.add(key)
+        self.leave(self.eager(inputs), dtype)
 
     def enter(self, inputs: Sequence[Any], named: dict[str, Any]) -> tuple[list[Any], torch.dtype | None]:
         """The checked inputs, and the float type to answer in, if it is not the model's own."""
@@ -83,6 +88,8 @@ class Runner:
 
     def leave(self, results: list[Any], dtype: torch.dtype | None) -> Any:
         outputs = [self.finish(index, result, dtype) for index, result in enumerate(results)]
+        for index in self.absent:
+            outputs.insert(index, None)
         return outputs[0] if self.structure.is_leaf() else pytree.tree_unflatten(outputs, self.structure)
 
     def finish(self, index: int, result: Any, dtype: torch.dtype | None) -> Any:

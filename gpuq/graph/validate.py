@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from gpuq.graph import aten, limits
 from gpuq.graph.infer import infer
@@ -98,6 +97,6 @@ def _check_names(graph: Graph) -> None:
             if name not in known:
                 raise ValueError(f"layer {node.name!r} reads {name!r}, which nothing before it defines")
         define(node.name)
-    for name in pytree.tree_leaves(graph.outputs):
+    for name in graph.output_names:
         if name not in known:
             raise ValueError(f"the output {name!r} is not a value of the model")

@@ -8,7 +8,7 @@ import torch
 
 from gpuq.graph.ir import Graph, Node
 from gpuq.graph.lowering.channels import FIRST_LAYER_CHANNELS
-from gpuq.graph.operators import OPERATORS, WEIGHTED
+from gpuq.graph.operators import MAX_POOLS, OPERATORS, WEIGHTED
 from gpuq.graph.qdq import is_pointwise, only_selects
 
 _CONVS = ("conv", "conv_transpose")
@@ -99,7 +99,7 @@ class Layout:
             return follows and (node.op != "gather" or node.inputs[1] in self.graph.constants)
         if node.op in ("sub", "mul", "mean"):
             return not amid_floats
-        return node.op == "max_pool" or (OPERATORS[node.op].rounds and node.op != "softmax")
+        return node.op in MAX_POOLS or (OPERATORS[node.op].rounds and node.op != "softmax")
 
     def _place(self, node: Node) -> None:
         """Called after all of the node's readers."""

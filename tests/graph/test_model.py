@@ -259,6 +259,7 @@ def test_kernels_are_compiled_ahead_once_for_each_shape(reference):
             work()
         planned.append(run.calls[0][0].spec.shape[0])
 
+    model(example(model.graph, 2))  # on the reference, which compiles nothing
     with mock.patch("gpuq.graph.runner.compile_ahead", rehearse):
         for batch in (2, 2, 3, 2):
             x = example(model.graph, batch)

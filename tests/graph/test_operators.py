@@ -44,6 +44,7 @@ def weight(*shape):
         ("avg_pool", [], {"kernel_size": 3, "stride": 2, "padding": UNEVEN, "ceil_mode": True}),
         ("avg_pool", [], {"kernel_size": 2, "padding": "same", "count_include_pad": False}),
         ("adaptive_avg_pool", [], {"output_size": (3, 2)}),
+        ("adaptive_max_pool", [], {"output_size": (3, 2)}),
         ("global_avg_pool", [], {}),
         *[("mean", [], {"dims": dims}) for dims in ((2, 3), (1,), (0, -1), (1, 2, 3), (0, 1, 2, 3))],
         ("mean", [], {"dims": (1, 2), "keepdim": True}),

@@ -67,6 +67,21 @@ def test_other_ranks(rank):
     assert error(result, model, data) < 0.03
 
 
+def test_adaptive_max_pools_are_int8_and_none_is_returned(tmp_path):
+    def forward(m, x):
+        y = m.conv(x)
+        return {"grid": m.head(F.adaptive_max_pool2d(y, (3, 2))), "aux": None, "peak": m.fc(y.amax((2, 3)))}
+
+    model = Net(forward, conv=block(3, 6), head=nn.Conv2d(6, 4, 1), fc=nn.Linear(6, 4))
+    result = quantized(model, images(16, 3, 8, 8))
+    assert result.report.float_layers == []
+    gpuq.save(result, tmp_path / "model.safetensors")
+    other = images(2, 3, 7, 10, seed=1)
+    actual = gpuq.load(tmp_path / "model.safetensors").to(DEVICE)(other)
+    assert list(actual) == ["grid", "aux", "peak"]
+    torch.testing.assert_close(actual, model(other), rtol=0, atol=0.1)
+
+
 def test_an_op_without_a_kernel_runs_in_float():
     model = nn.Sequential(
         block(3, 8), nn.GroupNorm(2, 8), nn.MaxPool2d(2), nn.Conv2d(8, 4, 1), nn.Softmax(1)

@@ -29,7 +29,7 @@ _WIDEST_COPY = 2048
 
 _BINARY = ("add", "sub", "mul")
 _CHANNELWISE = (
-    *("max_pool", "avg_pool", "adaptive_avg_pool", "global_avg_pool"),
+    *("max_pool", "adaptive_max_pool", "avg_pool", "adaptive_avg_pool", "global_avg_pool"),
     *("affine", "lookup", "resize", "requantize", "reinterpret"),
 )
 

@@ -17,7 +17,8 @@ from gpuq.quant import QParams, QTensor
 # These take `out`, and with `qparams` their result has the parameters that `infer` found.
 WRITERS = (
     *("conv", "conv_transpose", "add", "sub", "mul", "affine", "lookup", "requantize", "quantize"),
-    *("max_pool", "avg_pool", "adaptive_avg_pool", "global_avg_pool", "pad", "resize", "cat"),
+    *("max_pool", "adaptive_max_pool", "avg_pool", "adaptive_avg_pool", "global_avg_pool"),
+    *("pad", "resize", "cat"),
 )
 
 

@@ -20,7 +20,7 @@ from gpuq.spec import as_uint8
 _CENTERED = (
     *WEIGHTED,
     *("quantize", "dequantize", "requantize", "reinterpret", "affine", "lookup", "softmax"),
-    *("max_pool", "global_avg_pool", "mean", "pad", "size", "require"),
+    *("max_pool", "adaptive_max_pool", "global_avg_pool", "mean", "pad", "size", "require"),
 )
 _ROUND_AS_UINT8 = ("add", "sub", "mul", "avg_pool", "adaptive_avg_pool")
 

@@ -178,11 +178,20 @@ def _adaptive_avg_pool(c: Call, x: Any, size: Any) -> Any:
 
 
 @rule(*_ranks("adaptive_max_pool{}d"))
-def _global_max_pool(c: Call, x: Any, size: Any) -> Any:
+def _adaptive_max_pool(c: Call, x: Any, size: Any) -> Any:
     reads_indices = any(user.args[1] and user.users for user in c.node.users)
-    if len(_shape(x)) != len(size) + 2 or any(n != 1 for n in size) or reads_indices:
+    if len(_shape(x)) != len(size) + 2 or reads_indices:
         return None
-    return [c.emit("max_pool", x, kernel_size=list(map(c.size, _shape(x)[2:])))]
+    return [c.emit("adaptive_max_pool", x, output_size=size)]
+
+
+@rule("amax")
+def _amax(c: Call, x: Any, dims: Any, keepdim: bool) -> Any:
+    rank = len(_shape(x))
+    if not _is_float(x) or not 3 <= rank <= 5 or sorted(dim % rank for dim in dims) != list(range(2, rank)):
+        return None
+    pooled = c.emit("adaptive_max_pool", x, output_size=1)
+    return pooled if keepdim else c.emit("flatten", pooled, start=1, end=-1)
 
 
 @rule("mean")

@@ -36,9 +36,10 @@ class _Translator:
         self.sizes = sizes.Sizes(self.graph, {self.values[node]: node.meta["val"] for node in inputs})
         self.values |= {node: self.sizes.checked(self.values[node]) for node in inputs}
         specs = self.program.graph_signature.output_specs
-        results = [
+        returned = [
             node for node, spec in zip(nodes[-1].args[0], specs) if spec.kind == OutputKind.USER_OUTPUT
         ]
+        results = [node for node in returned if node is not None]
         if not results or not all(isinstance(node, fx.Node) and _is_tensors(node) for node in results):
             raise TypeError(f"model must return tensors, or tuples, lists and dicts of them, got {results}")
         for node in _needed(nodes, results):
@@ -46,7 +47,7 @@ class _Translator:
                 self.values[node] = self._call(node)
         if self.unsupported:
             raise ValueError(f"model uses ops that gpuq cannot run: {', '.join(sorted(self.unsupported))}")
-        names = [self.values[node] for node in results]
+        names = [node and self.values[node] for node in returned]
         self.graph.outputs = pytree.tree_unflatten(names, self.program.call_spec.out_spec)
         return self.graph
 
