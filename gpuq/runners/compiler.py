@@ -6,6 +6,7 @@ happens to be 1 or a multiple of 16.
 
 import re
 import subprocess
+import threading
 from collections.abc import Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from math import gcd
@@ -35,6 +36,20 @@ _TYPE_NAMES = {
 _compiled: dict[Hashable, CompiledKernel] = {}
 
 
+class _Source(ASTSource):
+    """Threads take turns at Triton's front end: in some releases of Python, `ast.parse` races."""
+
+    _turn = threading.RLock()
+
+    def hash(self) -> str:
+        with self._turn:
+            return super().hash()
+
+    def make_ir(self, *args: Any, **kwargs: Any) -> Any:
+        with self._turn:
+            return super().make_ir(*args, **kwargs)
+
+
 def variant(step: Launch) -> Hashable:
     """Launches with equal variants share their machine code."""
     types, constants, divisors = _signature(step)
@@ -56,7 +71,7 @@ def compile_launch(step: Launch, capability: int, device: int | None = None) -> 
         types, constants, divisors = _signature(step)
         attributes = {path: [["tt.divisibility", divisor]] for path, divisor in divisors.items()}
         constants = {path: _with_constexpr_fields(value) for path, value in constants.items()}
-        source = ASTSource(step.kernel, dict(zip(step.kernel.arg_names, types)), constants, attributes)
+        source = _Source(step.kernel, dict(zip(step.kernel.arg_names, types)), constants, attributes)
         options = {
             "num_warps": step.warps,
             "num_stages": step.stages,
