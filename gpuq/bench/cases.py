@@ -71,8 +71,12 @@ def sample(tree: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, lambda t: t[:: max(len(t) - 1, 1)] if t.dim() else t, tree)
 
 
+def _results(tree: Any) -> list[Any]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if leaf is not None]
+
+
 def assert_equal(actual: Any, expected: Any, steps: int = 0) -> None:
-    for got, wanted in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+    for got, wanted in zip(_results(actual), _results(expected), strict=True):
         try:
             torch.testing.assert_close(got.cpu(), wanted.cpu(), rtol=0, atol=steps, equal_nan=True)
         except AssertionError as error:
@@ -80,9 +84,7 @@ def assert_equal(actual: Any, expected: Any, steps: int = 0) -> None:
 
 
 def relative_error(actual: Any, expected: Any) -> float:
-    got, wanted = (
-        torch.cat([t.flatten().float() for t in pytree.tree_leaves(x)]) for x in (actual, expected)
-    )
+    got, wanted = (torch.cat([t.flatten().float() for t in _results(x)]) for x in (actual, expected))
     return float((got - wanted).norm() / wanted.norm().clamp(min=1e-30))
 
 

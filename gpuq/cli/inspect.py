@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     found = figures(layers, args.model, args.batch)
     missed = any(figure.met is False for figure in found)
     found.append(Figure("host time of a call, launch stubbed", 1e6 * stubbed_seconds("conv2d"), "µs", 10))
-    in_float = [layer.name for layer in model.layers() if layer.kind == "float"]
+    in_float = [layer.name for layer in model.layers() if layer.kind in ("float", "integer")]
     floor = sum(layer.floor_seconds for layer in layers)
     if args.json:
         summary = {"model": args.model, "batch": args.batch, "arch": args.arch, "floor_seconds": floor}

@@ -65,6 +65,8 @@ def _outputs(model: Model, x: torch.Tensor, fixed_size: int | None) -> dict[str,
     leaves = pytree.tree_leaves(result)
     outputs = {}
     for key, y in zip(_keys(result, len(leaves)), leaves):
+        if y is None:
+            continue
         if not isinstance(y, torch.Tensor) or y.shape[:1] != x.shape[:1]:
             found = f"has shape {tuple(y.shape)}" if isinstance(y, torch.Tensor) else "is not a tensor"
             raise ValueError(f"the model's {key} must have a row for each of {len(x)} inputs, but {found}")

@@ -81,7 +81,9 @@ class _Arguments:
         self.pick = _tuple_getter([first[kind] + index for kind, index in positions])
 
     def bind(self, slots: list[Any]) -> tuple[Any, ...]:
-        values = [slots[slot].data_ptr() + offset for slot, offset in self.pointers]
+        values = []
+        for slot, offset in self.pointers:  # a comprehension costs a call of its own before Python 3.12
+            values.append(slots[slot].data_ptr() + offset)
         values += self.fixed
         for build in self.built:
             values.append(build(values))

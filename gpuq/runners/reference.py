@@ -31,7 +31,11 @@ def run(spec: Op, operands: tuple[Any, ...], qparams: QParams | None, out: torch
     with np.errstate(all="ignore"), torch.cuda.device(out.device) if out.is_cuda else nullcontext():
         y = None if qparams is None else convert.params(qparams, out.dim())
         result = library.asarray(spec.reference([convert.operand(value) for value in operands], y))
-        out.copy_(torch.from_dlpack(result).view(out.shape))
+        if library is np and out.is_cpu and out.dtype != torch.bfloat16:
+            # torch's copy would wake its own threads, which then fight BLAS's for the cores.
+            out.detach().numpy()[...] = result.reshape(out.shape)
+        else:
+            out.copy_(torch.from_dlpack(result).view(out.shape))
         if out.is_cuda:
             torch.cuda.current_stream().synchronize()  # before CuPy, on its own stream, reuses the memory
 
