@@ -66,7 +66,7 @@ def guarded_allocations():
 def assert_same(actual, expected):
     assert len(tree_leaves(actual)) == len(tree_leaves(expected))
     for got, wanted in zip(tree_leaves(actual), tree_leaves(expected)):
-        torch.testing.assert_close(got.cpu(), wanted.cpu(), rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True, check_device=False)
 
 
 def assert_kernel_matches(function, *args, **kwargs):

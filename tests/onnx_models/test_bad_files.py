@@ -235,5 +235,5 @@ def test_mutated_file_runs_or_is_refused(mutate, path):
 def test_missing_package_names_the_install_command(path, monkeypatch):
     path.write_bytes(small_model().SerializeToString())
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(ImportError, match=r'pip install "\.\[onnx\]"'):
+    with pytest.raises(ImportError, match=r'pip install "(\.|gpuq-kernels)\[onnx\]"'):
         gpuq.load(path)
