@@ -102,12 +102,12 @@ def registers(layer: Layer, config: Config) -> int:
         // 4
         * (config.persistent + layer.weight_zero_points + layer.extra_constants + 3 * costly)
     )
-    residual = (1.3 if config.persistent else 0.3) * layer.has_residual
+    per_output = 1.5 + (1.3 if config.persistent else 0.4) * (layer.has_residual + costly)
     loads = (
         config.block_k * (config.block_m / layer.alignment + config.block_n / VECTOR) / (32 * config.warps)
     )
     addresses = max(loads - 12, 0) * (7 if config.stages == 1 else 3)
-    return int(24 + constants + addresses + outputs * (1.5 + residual + 0.5 * costly))
+    return int(24 + constants + addresses + outputs * per_output)
 
 
 def resident_blocks(layer: Layer, config: Config, gpu: Gpu) -> int:
