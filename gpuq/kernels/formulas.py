@@ -90,7 +90,7 @@ def concatenate(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
     else:
         ratio = scale * divide(1.0, y[0])
         steps = round_whole(data.to(tl.float32) * ratio + (-zero_point).to(tl.float32) * ratio, "half_away")
-    copied = (scale.to(tl.int32, bitcast=True) == y[0].to(tl.int32, bitcast=True)) & (zero_point == y[1])
+    copied = (scale == y[0]) & (zero_point == y[1])
     return round_steps(tl.where(copied, centered(data, zero_point).to(tl.float32), steps), y, None)
 
 

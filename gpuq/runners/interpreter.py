@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -26,30 +27,36 @@ class Runner:
     def __call__(self, slots: list[Any]) -> None:
         for step in self.launches:
             args = [arg.value if isinstance(arg, Const) else _argument(arg, slots) for arg in step.args]
-            with _TURN, _without_overhead(), np.errstate(all="ignore"):
+            with _TURN, _adjusted(), np.errstate(all="ignore"):
                 step.kernel[step.grid](*args)
 
 
 @contextmanager
-def _without_overhead() -> Iterator[None]:
-    """Skip two chores that take most of the interpreter's time and change no value.
+def _adjusted() -> Iterator[None]:
+    """Spare the interpreter two chores that take most of its time, and mend one slip.
 
     It patches the language again for each helper call, and repeats each integer operation in 64 bits for
-    an overflow check that is off.
+    an overflow check that is off. It gives a comparison of scalars its operands' type when broadcasting it.
     """
-    builder, patch, seen = interpreter.interpreter_builder, interpreter._patch_lang, set()
-    options = builder.options
+    builder, patch_lang, seen = interpreter.interpreter_builder, interpreter._patch_lang, set()
+    splat = builder.create_splat
 
     def once_per_module(function: Any) -> Any:
         if function.__module__ not in seen:
             seen.add(function.__module__)
-            return patch(function)
+            return patch_lang(function)
 
-    interpreter._patch_lang, builder.options = once_per_module, replace(options, sanitize_overflow=False)
-    try:
+    def splat_keeping_booleans(shape: Any, value: Any) -> Any:
+        return splat(
+            shape, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value
+        )
+
+    with (
+        patch.object(interpreter, "_patch_lang", once_per_module),
+        patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
+        patch.object(builder, "create_splat", splat_keeping_booleans),
+    ):
         yield
-    finally:
-        interpreter._patch_lang, builder.options = patch, options
 
 
 def _argument(arg: Any, slots: list[Any]) -> Any:

@@ -231,6 +231,7 @@ def test_make_fx_records_the_ops(fast):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_jit_trace_is_refused():
     with pytest.raises(RuntimeError, match=r"use torch\.export"):
         torch.jit.trace(network(), batch())
