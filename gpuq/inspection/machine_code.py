@@ -3,16 +3,14 @@
 import inspect
 import re
 from collections.abc import Hashable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from os import sched_getaffinity
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuq.kernels import INTERPRETED, arithmetic, epilogue, sums
 from gpuq.plans.steps import Launch
-from gpuq.runners.compiler import compile_launch, disassembled, resources, variant
+from gpuq.runners.compiler import compile_launch, disassembled, for_each_variant, resources
 from gpuq.spec.operand import VECTOR
 
 Line = tuple[str, int]  # a source file's name and a line of it
@@ -50,9 +48,7 @@ class _Instruction(NamedTuple):
 
 def read_all(steps: Iterable[Launch], capability: int) -> dict[Hashable, MachineCode]:
     """Compile and read on all cores. The keys are the launches' `variant`s."""
-    distinct = {variant(step): step for step in steps}
-    with ThreadPoolExecutor(len(sched_getaffinity(0))) as pool:
-        return dict(zip(distinct, pool.map(lambda step: read(step, capability), distinct.values())))
+    return for_each_variant(steps, lambda step: read(step, capability))
 
 
 def read(step: Launch, capability: int) -> MachineCode:

@@ -8,7 +8,7 @@ import torch
 
 from gpuq.kernels import formulas
 from gpuq.kernels.formulas import Options
-from gpuq.plans.steps import Builder, planner
+from gpuq.plans.steps import Builder, planner, varies
 from gpuq.plans.stream import Job, Pointer, add_stream, add_streams, quantized, result
 from gpuq.ref.epilogue import Finish
 from gpuq.spec.convert import Cat, Dequantize, Quantize, Requantize
@@ -89,4 +89,4 @@ def _pair(spec: Add | Mul) -> list[Any]:
 
 
 def _part(value: Any, start: int, length: int) -> Any:
-    return value.narrow(0, start, length) if isinstance(value, Operand) and value.shape else value
+    return value.narrow(0, start, length) if varies(value) else value

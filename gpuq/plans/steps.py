@@ -126,13 +126,10 @@ def stride(value: int) -> Const | Multiple:
     return Const(value) if value in (0, 1) else Multiple(value)
 
 
-def needs_64_bits(*operands: Operand | None) -> bool:
-    """Whether an offset may pass int32. The margin covers the masked lanes of the last tile."""
-    return any(max(o.span, o.numel) >= 2**31 - 2**24 for o in operands if isinstance(o, Operand))
-
-
 def index_type(*operands: Operand | None) -> tl.dtype:
-    return tl.int64 if needs_64_bits(*operands) else tl.int32
+    """int64 only if an offset may pass int32. The margin covers the masked lanes of the last tile."""
+    wide = any(max(o.span, o.numel) >= 2**31 - 2**24 for o in operands if isinstance(o, Operand))
+    return tl.int64 if wide else tl.int32
 
 
 def varies(parameter: Any) -> bool:

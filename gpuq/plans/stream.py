@@ -7,11 +7,9 @@ from itertools import accumulate
 from math import prod
 from typing import Any
 
-import triton.language as tl
-
 from gpuq.kernels import formulas
 from gpuq.kernels.stream import Form, stream
-from gpuq.plans.steps import Builder, Multiple, cdiv, launch, needs_64_bits, power_of_two, stride
+from gpuq.plans.steps import Builder, Multiple, cdiv, index_type, launch, power_of_two, stride, varies
 from gpuq.quant import RANGES
 from gpuq.ref.epilogue import Finish
 from gpuq.spec.operand import VECTOR, Operand, Params
@@ -57,11 +55,10 @@ def add_copy(builder: Builder, out: Operand, source: Operand) -> None:
 
 def parameters(params: Params, rank: int) -> list[Any]:
     """The scale and zero point, as values that broadcast against data of `rank` dimensions."""
+    values: tuple[Any, Any] = (params.scale, params.zero_point)
     return [
-        value.along(params.axis, rank)
-        if isinstance(value, Operand) and params.axis is not None and value.shape
-        else value
-        for value in (params.scale, params.zero_point)
+        value.along(params.axis, rank) if varies(value) and params.axis is not None else value
+        for value in values
     ]
 
 
@@ -121,7 +118,6 @@ def _add_launch(builder: Builder, formula: Any, options: Hashable, jobs: list[li
         )
     strides_at = tuple(rank * (strided.index(i) + 1) if i in strided else 0 for i in range(len(kinds)))
     sources = tuple(s.operand if isinstance(s, Pointer) else s for job in jobs for s in job)
-    index_type = tl.int64 if needs_64_bits(*sources) else tl.int32
     builder.add(
         launch(
             stream,
@@ -131,7 +127,7 @@ def _add_launch(builder: Builder, formula: Any, options: Hashable, jobs: list[li
             first_blocks=tuple(accumulate(blocks[:-1], initial=0)),
             FORMULA=formula,
             OPTIONS=options,
-            F=Form(tuple(kinds), strides_at, rank, rows, columns, ragged, index_type),
+            F=Form(tuple(kinds), strides_at, rank, rows, columns, ragged, index_type(*sources)),
         )
     )
 

@@ -7,11 +7,11 @@ happens to be 1 or a multiple of 16.
 import re
 import subprocess
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from math import gcd
 from os import sched_getaffinity
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import triton
@@ -21,6 +21,8 @@ from triton.compiler import ASTSource, CompiledKernel
 
 from gpuq.plans.steps import Const, Descriptor, Launch, Multiple
 from gpuq.spec.operand import VECTOR, Operand
+
+Result = TypeVar("Result")
 
 _TYPE_NAMES = {
     torch.int8: "i8",
@@ -107,10 +109,14 @@ def disassembled(compiled: CompiledKernel, tool: str, *flags: str) -> str:
 
 
 def compile_all(steps: Iterable[Launch], capability: int, device: int | None = None) -> None:
-    """Compile on all cores. Triton's passes and `ptxas` run outside Python's lock."""
+    for_each_variant(steps, lambda step: compile_launch(step, capability, device))
+
+
+def for_each_variant(steps: Iterable[Launch], work: Callable[[Launch], Result]) -> dict[Hashable, Result]:
+    """`work` for one launch of each variant, on all cores. Triton and `ptxas` run outside Python's lock."""
     distinct = {variant(step): step for step in steps}
     with ThreadPoolExecutor(len(sched_getaffinity(0))) as pool:
-        list(pool.map(lambda step: compile_launch(step, capability, device), distinct.values()))
+        return dict(zip(distinct, pool.map(work, distinct.values())))
 
 
 def _with_constexpr_fields(value: Any) -> Any:
