@@ -1,6 +1,6 @@
 """What MODEL means on the command line: a model file, or the name of a torchvision model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
@@ -80,15 +80,22 @@ def quantized(model: torch.nn.Module, size: int) -> Model:
     )
 
 
-def input_forms(model: Model, batch: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """The shape and type of each input at this batch size. Floats are float16, as in deployment."""
+def input_forms(
+    model: Model, batch: int, sizes: Sequence[Sequence[int]] = ()
+) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and type of each input at this batch size. Floats are float16, as in deployment.
+
+    `sizes` replaces the inputs' other axes.
+    """
     if batch < 1:
         raise ValueError(f"batch must be at least 1, got {batch}")
+    if sizes and len(sizes) != len(model.inputs):
+        raise ValueError(f"give one shape for each of the inputs {[value.name for value in model.inputs]}")
     forms = []
-    for value in model.inputs:
+    for value, size in zip(model.inputs, sizes or [value.shape[1:] for value in model.inputs]):
         if value.shape and 0 not in value.free and value.shape[0] != batch:
             raise ValueError(f"batch must be {value.shape[0]}, which input {value.name!r} fixes, got {batch}")
-        shape = (batch, *value.shape[1:]) if value.shape else ()
+        shape = (batch, *size) if value.shape else ()
         forms.append((shape, torch.float16 if value.dtype.is_floating_point else value.dtype))
     return forms
 

@@ -40,7 +40,9 @@ class Interface:
         self.returns_only_tensors = all(dtype is not None for dtype in self.result_dtypes)
         self.checked: set[Any] = set()
 
-    def enter(self, inputs: Sequence[Any], named: dict[str, Any]) -> tuple[list[Any], torch.dtype | None]:
+    def enter(
+        self, inputs: Sequence[Any], named: dict[str, Any], device: torch.device | None = None
+    ) -> tuple[list[Any], torch.dtype | None]:
         """The checked inputs, and the float type to answer in, if it is not the model's own."""
         declared = self.graph.inputs
         if named or len(inputs) != len(declared):
@@ -53,7 +55,7 @@ class Interface:
         values: list[Any] = []
         dtype = None
         for value, x, converts in zip(declared, inputs, self.converts):
-            _check_input(value, x, self.device)
+            _check_input(value, x, device or self.device)
             if x.dtype != value.dtype:
                 dtype = dtype or x.dtype
                 x = x.to(value.dtype) if converts else x

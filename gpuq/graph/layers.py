@@ -9,6 +9,10 @@ import torch
 from gpuq.core.torch_internals import pytree
 from gpuq.graph.ir import Graph, Node
 from gpuq.graph.operators import is_integer
+from gpuq.ops.shared.declaration import Shape
+
+# The ATen functions that multiply matrices.
+PRODUCTS = ("matmul", "mm", "bmm", "linear", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention")
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,30 @@ def _layer(node: Node, values: dict[str, Any]) -> Layer:
     if node.traits.weighted:
         x, weight = values[node.x].shape, values[node.weight].shape
         multiplies = prod(x if node.traits.transposed else shape) * prod(weight[1:])
-    if node.function in ("matmul", "mm", "bmm", "linear"):
-        multiplies = prod(shape) * values[node.reads[0]].shape[-1]
+    elif node.function in PRODUCTS:
+        multiplies = _multiplies(
+            node, [values[name].shape for name in node.reads if torch.is_tensor(values[name])], shape
+        )
     return Layer(node.name, node.function or node.op, kind, shape, multiplies, node.fused, node.notes)
+
+
+def _multiplies(node: Node, operands: list[Shape], result: Shape) -> int:
+    if node.function == "einsum":
+        return _einsum_multiplies(node.options["args"][0], operands)
+    if node.function == "scaled_dot_product_attention":
+        queries, keys, values = operands[:3]
+        return prod(result[:-1]) * keys[-2] * (queries[-1] + values[-1])
+    return prod(result) * operands[node.function in ("addmm", "baddbmm")][-1]
+
+
+def _einsum_multiplies(equation: str, operands: list[Shape]) -> int:
+    """One for each combination of the indices, and each operand after the first."""
+    sizes, batch = dict[str, int](), 1
+    for term, shape in zip(equation.replace(" ", "").partition("->")[0].split(","), operands):
+        before, _, after = term.partition("...")
+        sizes.update([*zip(before, shape), *zip(after[::-1], shape[::-1])])
+        batch = max(batch, prod(shape[len(before) : len(shape) - len(after)]))
+    return batch * prod(sizes.values()) * (len(operands) - 1)
 
 
 def _has_floats(values: list[Any]) -> bool:

@@ -7,12 +7,14 @@ from typing import Any, Self
 
 import torch
 
+from gpuq import gpus
 from gpuq.dispatch import is_traced
 from gpuq.graph import codec, guards
 from gpuq.graph.infer import infer
 from gpuq.graph.ir import Graph, Input, Node
 from gpuq.graph.layers import Layer
 from gpuq.graph.runner import ModelRunner
+from gpuq.graph.traffic import Traffic, count_traffic
 from gpuq.nn.module import Module, Tensors
 from gpuq.quant import QParams
 from gpuq.runtime.backend import Backend
@@ -87,6 +89,14 @@ class Model(Module):
         """What a call on inputs of this form would run on `backend`."""
         runner = self._runner
         return runner.compile(*runner.interface.enter(inputs, {}), backend)
+
+    def traffic(self, *shapes: Sequence[int], arch: str = "sm90") -> Traffic:
+        """The launches and bytes of a call on a typical card of `arch`, against fp16's. It needs no GPU.
+
+        It takes a shape for each input, and by default those of the model's example.
+        """
+        examples = [value.shape for value in self.inputs]
+        return count_traffic(self.graph, self._runner, shapes or examples, gpus.typical(arch))
 
     def extra_repr(self) -> str:
         lines = [f"{printable(value.name)}: input {value.dtype} {list(value.shape)}" for value in self.inputs]

@@ -24,8 +24,8 @@ def trace_program(
         if result is None:
             known = {name: slots[program.slots[name]].example for name in node.reads if name in program.slots}
             values = {name: on_meta(known.get(name, graph.constants.get(name))) for name in node.reads}
-            example = infer_node(node, values, graph.constants)
-            result = trace.add_torch(node.name, layer.op, step.function, args, example)
+            infer = partial(infer_node, node, values, graph.constants)
+            result = trace.add_torch(node.name, layer.op, step.function, args, infer)
         slots[step.writes] = result
 
     outputs = []
@@ -34,7 +34,7 @@ def trace_program(
         result = None if last is None else _kernels(trace, last.name, finish, args)
         name = graph.output_names[index]
         outputs.append(
-            result or trace.add_torch(name, "copy", finish, args, finish(on_meta(args[0].example)))
+            result or trace.add_torch(name, "copy", finish, args, partial(finish, on_meta(args[0].example)))
         )
     trace.finish(outputs)
     return trace

@@ -1,5 +1,6 @@
 """The steps that a model's call would run. Nothing is compiled, so this also works in the interpreter."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -7,8 +8,11 @@ import torch
 from gpuq import catalog
 from gpuq.core.config import Config
 from gpuq.gpus import Gpu
+from gpuq.graph.infer import infer
+from gpuq.graph.layers import list_layers
 from gpuq.graph.model import Model
 from gpuq.ops.conv.layer import Layer
+from gpuq.ops.shared.declaration import Shape
 from gpuq.quant import unchecked
 from gpuq.runtime.backend import Backend
 from gpuq.runtime.call import Call
@@ -53,19 +57,20 @@ class PlannedCall:
         return make_plan(call, self.plan.device, Backend(gpu), [config] * len(self.layers)).launches
 
 
-def planned_executor(model: Model, batch: int, gpu: Gpu) -> Executor:
-    forms = catalog.input_forms(model, batch)
+def planned_executor(model: Model, batch: int, gpu: Gpu, sizes: Sequence[Shape] = ()) -> Executor:
+    forms = catalog.input_forms(model, batch, sizes)
     return model.executor(
         [torch.empty(shape, dtype=dtype, device=model.device) for shape, dtype in forms], Backend(gpu)
     )
 
 
-def planned_calls(model: Model, batch: int, gpu: Gpu) -> list[PlannedCall]:
-    """The executor's own list, in running order."""
-    example_batch = (*model.inputs[0].shape, 1)[0]
-    operations = {layer.name: 2 * layer.multiplies * batch // example_batch for layer in model.layers()}
+def planned_calls(model: Model, batch: int, gpu: Gpu, sizes: Sequence[Shape] = ()) -> list[PlannedCall]:
+    """The executor's own list, in running order. `sizes` are the inputs' shapes without the batch."""
+    executor = planned_executor(model, batch, gpu, sizes)
+    values = infer(model.graph, [shape for shape, _ in catalog.input_forms(model, batch, sizes)])
+    operations = {layer.name: 2 * layer.multiplies for layer in list_layers(model.graph, values)}
     calls = []
-    for names, plan, call in planned_executor(model, batch, gpu).entries():
+    for names, plan, call in executor.entries():
         useful = sum(operations.get(name, 0) for name in names) or plan.spec.operations
         calls.append(
             PlannedCall(" + ".join(names), plan, call, min(useful, plan.spec.operations) if call else useful)

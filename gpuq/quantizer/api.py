@@ -110,7 +110,7 @@ def _quantize(
 def _with_report(graph: Graph, **figures: Any) -> Model:
     model = Model(graph)
     layers = [layer for layer in model.layers() if layer.kind != "view" and layer.op != "dequantize"]
-    model.report = Report(tuple(layers), **figures)  # type: ignore[assignment]
+    model.report = Report(tuple(layers), traffic=model.traffic(), **figures)  # type: ignore[assignment]
     return model
 
 

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from gpuq.extras import require
 from gpuq.graph.layers import Layer
+from gpuq.graph.traffic import Traffic
 from gpuq.terminal import printable, rendered
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class Report:
 
     `error` is the largest of the `part_errors`. `errors` holds what each int8 layer adds, and they add up in
     squares. If the check stepped in, the error was `first_error` before it kept the `fallback_layers` in
-    float.
+    float. `traffic` is for the first calibration batch's shape.
     """
 
     layers: tuple[Layer, ...]
@@ -36,10 +37,11 @@ class Report:
     part_errors: dict[str, float] = field(default_factory=dict)
     first_error: float | None = None
     fallback_layers: tuple[str, ...] = ()
+    traffic: Traffic | None = None
 
     @property
     def int8_share(self) -> float:
-        """The share of the multiplies in convolutions and linear layers that are int8."""
+        """The share of the multiplies in convolutions, linear layers and attention that are int8."""
         return 1 - self._share(layer for layer in self.layers if layer.kind != "int8")
 
     def _share(self, layers: Iterable[Layer]) -> float:
@@ -57,6 +59,8 @@ class Report:
             f"{len(self.layers) - len(floats)} of {len(self.layers)} layers "
             f"and {self.int8_share:.1%} of the multiplies are int8."
         ]
+        if self.traffic is not None:
+            lines.append(str(self.traffic))
         if floats:
             lines.append(
                 f"Float layers, whose last bits differ between devices: {printable(', '.join(floats))}."

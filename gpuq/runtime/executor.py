@@ -34,9 +34,13 @@ class InTorch(Op):
     """Describes a step that PyTorch runs."""
 
     label: str
-    inputs: tuple[Operand, ...]
+    passes: Sequence[int]
 
     check = reference = plan = None  # type: ignore[assignment]
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.passes)
 
 
 class Executor:
@@ -91,9 +95,8 @@ class Executor:
             if isinstance(step, KernelStep):
                 yield Entry(step.names, self.plans[step], step.call)
             elif step.op is not None:
-                result, *others = _forms(metas(step.result.example))
-                read = _forms([data_of(arg.example) for arg in step.args])
-                spec = InTorch(result.shape, result.dtype, None, step.op, (*read, *others))
+                result: Any = describe(metas(step.result.example)[0], 0)
+                spec = InTorch(result.shape, result.dtype, None, step.op, step.passes)
                 yield Entry((step.name,), Plan(spec, result, self.device), None)
 
     def _stages(self) -> Iterator[list[Step]]:
@@ -180,8 +183,3 @@ def _allocate(device: torch.device, slot: int, nbytes: int, slots: Slots) -> Non
 def _free(freed: list[int], slots: Slots) -> None:
     for slot in freed:
         slots[slot] = None
-
-
-def _forms(values: list[Any]) -> list[Operand]:
-    tensors = [item for value in values for item in (value if isinstance(value, (tuple, list)) else [value])]
-    return [describe(tensor, 0) for tensor in tensors if isinstance(tensor, torch.Tensor)]  # type: ignore[misc]

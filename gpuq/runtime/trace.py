@@ -14,6 +14,7 @@ from gpuq.core.operand import describe, misalignment
 from gpuq.core.overlap import overlaps_itself
 from gpuq.core.torch_internals import pytree
 from gpuq.runtime.call import Call, data_of, with_data
+from gpuq.runtime.passes import Passes
 
 
 @dataclass(eq=False)
@@ -69,6 +70,7 @@ class TorchStep:
     args: list[Value]
     result: Value
     op: str | None = None  # None if it moves no data
+    passes: Sequence[int] = ()  # the bytes that each of its launches moves
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -140,9 +142,11 @@ class Trace:
         return True
 
     def add_torch(
-        self, name: str, op: str, function: Callable[..., Any], args: list[Value], example: Any
+        self, name: str, op: str, function: Callable[..., Any], args: list[Value], infer: Callable[[], Any]
     ) -> Value:
-        """`example` is what `function` gives on the arguments' examples."""
+        """`infer` does what `function` would on the arguments' examples."""
+        with Passes() as passes:
+            example = infer()
         results = metas(example)
         shared = [tensor for tensor in results if tensor.untyped_storage() in self._buffers]
         # A view needs no step, unless it is conjugated or negated: strides cannot express that.
@@ -154,7 +158,7 @@ class Trace:
         moves = any(tensor.untyped_storage() not in read for tensor in results)
         # A new storage, so that no later step takes this result for a view of a buffer.
         result = Value(map_metas(example, _empty_like) if shared else example, self.new_slot())
-        self.steps.append(TorchStep(name, function, args, result, op if moves else None))
+        self.steps.append(TorchStep(name, function, args, result, op if moves else None, passes.sizes))
         return result
 
     def set_apart(self, tensor: torch.Tensor) -> None:

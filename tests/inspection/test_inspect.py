@@ -64,6 +64,18 @@ def test_strict_fails_on_faults_and_not_on_slow_code(layers, capsys, change, sta
         assert main(["inspect", "model"]) == 0
 
 
+def test_a_model_is_counted_at_another_shape(layers, capsys):
+    model = catalog.quantized(torch.nn.Conv2d(3, 64, 7, 2, 3), 16)
+    with (
+        mock.patch("gpuq.cli.inspect.INTERPRETED", False),
+        mock.patch("gpuq.catalog.open_model", return_value=model),
+        mock.patch("gpuq.inspection.layers.inspect_calls", return_value=layers) as inspect_calls,
+    ):
+        assert main(["inspect", "model", "--batch=2", "--shape=3x64x96"]) == 0
+    assert str(model.traffic((2, 3, 64, 96))) in capsys.readouterr().out
+    assert inspect_calls.call_args.args[0][0].operations == 2 * 2 * 32 * 48 * 64 * 3 * 7 * 7
+
+
 def test_each_layer_is_described(layers):
     first, pool, last, to_nchw = layers
     assert [layer.kind for layer in layers] == ["first", None, "dense", None]

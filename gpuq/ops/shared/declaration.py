@@ -41,6 +41,8 @@ class Operator:
     is_free: bool = False
     # Each channel of the result is a smaller or larger image of the same channel.
     resamples: bool = False
+    # It scales its input by that input's own mean and variance.
+    normalizes: bool = False
     # It joins its inputs along the option `dim`.
     concatenates: bool = False
     # Its results are probabilities that sum to one.
