@@ -116,6 +116,22 @@ def finish(activation: Any, clamp: Any, dtype: torch.dtype, numerics: str = "onn
     return Finish(activation, float(np.float32(slope)), clamp)
 
 
+def prelu(activation: Any, slope: Any, channels: int) -> tuple[Any, Operand | None]:
+    """The activation for `finish`, and the slopes. PReLU is a leaky ReLU whose slopes are an operand.
+
+    A single slope comes back without dimensions.
+    """
+    if not (isinstance(activation, str) and activation == "prelu"):
+        if slope is not None:
+            raise ValueError(f"slope needs activation='prelu', got {activation!r}")
+        return activation, None
+    if slope is None:
+        raise ValueError("activation='prelu' needs a slope, got None")
+    if plain("slope", slope, FLOATS).shape not in ((), (1,), (channels,)):
+        raise ValueError(f"slope must have shape (1,) or ({channels},), got {slope.shape}")
+    return "leaky_relu", slope if slope.numel != 1 else slope.view((), ())
+
+
 def broadcast(**operands: Operand) -> tuple[int, ...]:
     try:
         return tuple(torch.broadcast_shapes(*(operand.shape for operand in operands.values())))

@@ -40,7 +40,9 @@ class FixedChannels:
         traits = node.traits
         if traits.weighted:
             return node.weight in self._constants and traits.channel_axis % self._rank(node.name) == 1
-        terms = [self._constants[name] for name in (node.weight, node.bias) if name in self._constants]
+        terms = [
+            self._constants[name] for name in (node.weight, node.bias, node.slope) if name in self._constants
+        ]
         return traits.channelwise and any(term.shape.numel() > 1 for term in terms)
 
     def _follows_from_inputs(self, node: Node) -> bool:

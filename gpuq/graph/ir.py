@@ -94,11 +94,12 @@ class Node:
         """The first input. Like the named ones below, it is empty if the node has none."""
         return (self.inputs[0] or "") if self.inputs else ""
 
-    weight, bias, residual, table, index = map(_named_input, ("weight", "bias", "residual", "table", "index"))
+    weight, bias, residual, slope = map(_named_input, ("weight", "bias", "residual", "slope"))
+    table, index = map(_named_input, ("table", "index"))
 
     @property
     def activations(self) -> list[str]:
-        """The inputs that are no weight, bias, table or index."""
+        """The inputs that are no weight, bias, slope, table or index."""
         roles = zip_longest(self.inputs, OPERATORS[self.op].inputs)
         return [name for name, role in roles if name and role not in PARAMETERS]
 

@@ -12,6 +12,7 @@ import gpuq.ops.pool.mean  # noqa: F401
 from gpuq.graph import detection
 from gpuq.ops.shared.declaration import (
     CHANNELWISE,
+    KEYWORD_INPUTS,
     OPERATORS,
     Function,
     always,
@@ -32,12 +33,14 @@ def form(op: str, inputs: Sequence[Any], options: dict[str, Any]) -> Function:
         raise TypeError(f"{op} does not take {'quantized' if integer else 'plain'} tensors")
     if isinstance(function, tuple):
         function = function[min(max(len(inputs[0].shape), 3), 5) - 3]
-    has_residual = integer and OPERATORS[op].weighted and len(inputs) > 3
-    return partial(_with_residual, function) if has_residual else function
+    keywords = tuple(role for role in OPERATORS[op].inputs[: len(inputs)] if role in KEYWORD_INPUTS)
+    return partial(with_keywords, function, keywords) if integer and keywords else function
 
 
-def _with_residual(function: Function, x: Any, weight: Any, bias: Any, residual: Any, **options: Any) -> Any:
-    return function(x, weight, bias, residual=residual, **options)
+def with_keywords(function: Function, keys: tuple[str, ...], *values: Any, **options: Any) -> Any:
+    """Call it with the last values as these keywords."""
+    count = len(values) - len(keys)
+    return function(*values[:count], **dict(zip(keys, values[count:])), **options)
 
 
 def _extreme(x: torch.Tensor, *, dims: Sequence[int], keepdim: bool, largest: bool) -> torch.Tensor:

@@ -11,7 +11,8 @@ import gpuq
 from gpuq.graph.evaluate import last_reads, options_on
 from gpuq.graph.ir import Graph, Node, Ref, map_options
 from gpuq.graph.layers import list_layers
-from gpuq.graph.operators import form, is_integer
+from gpuq.graph.operators import form, is_integer, with_keywords
+from gpuq.ops.shared.declaration import KEYWORD_INPUTS
 from gpuq.quant import QParams, QTensor, unchecked
 
 Function = Callable[..., Any]
@@ -87,8 +88,7 @@ class Binder:
         function: Function
         if integer and node.traits.weighted:
             function = partial(form(node.op, examples[:1], options), weight=self._pack(node))
-            if node.residual:
-                keywords["residual"] = Ref(node.residual)
+            keywords = {role: Ref(name) for role in KEYWORD_INPUTS if (name := getattr(node, role))}
             inputs = inputs[:1]
         elif node.op == "reinterpret":
             function = _relabel
@@ -104,7 +104,7 @@ class Binder:
             return function, inputs
         names = replace(node, options=keywords).refs
         if all(isinstance(value, Ref) for value in keywords.values()):
-            return partial(_with_keywords, function, tuple(keywords)), [*inputs, *names]
+            return partial(with_keywords, function, tuple(keywords)), [*inputs, *names]
         return partial(_with_nested_keywords, function, keywords, names), [*inputs, *names]
 
     def _pack(self, node: Node) -> gpuq.PackedWeight:
@@ -130,11 +130,6 @@ def _relabel(x: QTensor, qparams: QParams) -> QTensor:
 def _view(view: Function, qparams: QParams, x: QTensor, *inputs: Any, **options: Any) -> QTensor:
     data = view(x.data, *inputs, **options)
     return unchecked(data, qparams) if qparams.axis is None else QTensor(data, qparams)
-
-
-def _with_keywords(function: Function, keys: tuple[str, ...], *values: Any) -> Any:
-    count = len(values) - len(keys)
-    return function(*values[:count], **dict(zip(keys, values[count:])))
 
 
 def _with_nested_keywords(

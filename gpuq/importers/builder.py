@@ -95,6 +95,27 @@ class Builder(Generic[V]):
         dims = reversed(range(min(*sides, 2), len(self.metas[str(x)].shape)))
         return self.add("pad", x, pad=[n for dim in dims for n in sides.get(dim, (0, 0))], **options)
 
+    def follows_channels(self, x: V, slope: V) -> bool:
+        """Whether the constant `slope` varies along axis 1 alone when it is broadcast to the float32 `x`."""
+        image, slopes = self.metas[str(x)], self.metas[str(slope)]
+        rank = len(image.shape)
+        if str(slope) not in self.constant_names or not image.dtype == slopes.dtype == torch.float32:
+            return False
+        if rank < max(len(slopes.shape), 2):
+            return False
+        channels = (*[1] * rank, *slopes.shape)[1 - rank]
+        return slopes.numel() == channels and channels in (1, image.shape[1])
+
+    def prelu(self, x: V, slope: V) -> V:
+        """`slope` holds one value, or one for each index of axis 1, in any shape."""
+        slopes = self.contents(slope)
+        if slopes is not None and slopes.numel() == 1 and slopes.isfinite():
+            return self.add("affine", x, activation=("leaky_relu", slopes.item()))
+        vector = (
+            self.add("reshape", slope, shape=(-1,)) if slopes is None else self.constant(slopes.flatten())
+        )
+        return self.add("affine", x, None, None, vector, activation="prelu")
+
     def product(self, x: V, dims: Sequence[int], keepdim: bool) -> V:
         for dim in sorted(dims, reverse=True):
             x = self.aten("prod.dim_int", x, args=(dim, keepdim), dtype=self.metas[str(x)].dtype)

@@ -42,6 +42,7 @@ class Epilogue(NamedTuple):
     follower: str | None = None
     follower_options: formulas.Options | None = None
     comes_first: bool = True  # among an add's terms. The other one is loaded as a residual is
+    slope_per_channel: bool = False
 
 
 class EpilogueArgs(NamedTuple):
@@ -55,7 +56,7 @@ class EpilogueArgs(NamedTuple):
     residual_zero_point: tl.tensor
     low: tl.tensor
     high: tl.tensor
-    slope: tl.tensor
+    slope: tl.tensor  # a number, or a pointer to PReLU's
     gain: tl.tensor  # with `shift`, a linear function after the activation, or None
     shift: tl.tensor
     follower: tl.tuple = None  # its formula's values but the terms. Each is a single one
@@ -94,7 +95,7 @@ def load_constants(args: EpilogueArgs, channel: tl.tensor, E: tl.constexpr) -> C
         tl.load(row + MULTIPLIER_2 * E.folded_pitch),
         ratio.to(tl.float32, bitcast=True),
         read(args.residual_zero_point, channel, real, E.residual_zero_point_per_channel),
-        Output(scale, zero_point, args.low, high, args.slope),
+        Output(scale, zero_point, args.low, high, read(args.slope, channel, real, E.slope_per_channel)),
     )
 
 

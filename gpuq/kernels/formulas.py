@@ -29,7 +29,9 @@ def _operand(values: tl.tuple, FIRST: tl.constexpr) -> tuple[tl.tensor, tl.tenso
 @triton.jit
 def _result(values: tl.tuple) -> Output:
     at: tl.constexpr = len(values) - 5
-    return Output(widen(values[at]), widen(values[at + 1]), values[at + 2], values[at + 3], values[at + 4])
+    return Output(
+        widen(values[at]), widen(values[at + 1]), values[at + 2], values[at + 3], widen(values[at + 4])
+    )
 
 
 @triton.jit

@@ -32,6 +32,7 @@ class Weighted(Module):
     geometry: ClassVar[tuple[str, ...]] = ()
     transposed: ClassVar[bool] = False
     groups = 1
+    slope: torch.Tensor | None = None
 
     def __init_subclass__(cls, function: Callable[..., QTensor] | None = None, rank: int = 0) -> None:
         super().__init_subclass__()
@@ -45,6 +46,7 @@ class Weighted(Module):
         *,
         qparams: QParams | None = None,
         activation: Any = None,
+        slope: torch.Tensor | None = None,
         clamp: tuple[int, int] | None = None,
         numerics: str = "onnx",
         input_qparams: QParams | None = None,
@@ -53,6 +55,7 @@ class Weighted(Module):
         super().__init__()
         self.qparams, self.input_qparams = qparams, input_qparams
         self.activation, self.clamp, self.numerics, self.config = activation, clamp, numerics, config
+        self.slope = None if slope is None else as_torch(slope).detach().clone()
         self.packed = self._pack(weight, bias, input_qparams)
         self.to(self.packed.device)
 
@@ -111,7 +114,7 @@ class Weighted(Module):
         return self._run(x, residual=residual, out=out)
 
     def _run(self, x: Any, **options: Any) -> QTensor:
-        for name in (*self.geometry, "qparams", "activation", "clamp", "numerics", "config"):
+        for name in (*self.geometry, "qparams", "activation", "slope", "clamp", "numerics", "config"):
             options[name] = getattr(self, name)
         return type(self).function(x, self.packed, **options)
 
@@ -130,7 +133,7 @@ class Weighted(Module):
 
 
 class Conv(Weighted):
-    """`options` are those of `Weighted`: qparams, activation, clamp, numerics, input_qparams and config."""
+    """`options` are the keywords of `Weighted`."""
 
     geometry = ("stride", "padding", "dilation", "groups")
 
@@ -156,7 +159,7 @@ class Conv(Weighted):
 
 
 class ConvTranspose(Weighted):
-    """`options` are those of `Weighted`: qparams, activation, clamp, numerics, input_qparams and config."""
+    """`options` are the keywords of `Weighted`."""
 
     geometry = ("stride", "padding", "output_padding", "groups", "dilation")
     transposed = True

@@ -1,6 +1,7 @@
 """A scale and a shift for each channel, and an activation."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -30,6 +31,7 @@ def affine(
     *,
     qparams: QParams,
     activation: Any = None,
+    slope: torch.Tensor | None = None,
     clamp: tuple[int, int] | None = None,
     out: torch.Tensor | None = None,
 ) -> QTensor:
@@ -37,18 +39,18 @@ def affine(
 
     Without `weight` and `bias` it is the activation alone.
     """
-    return unchecked(
-        call(Affine, (x, weight, bias), qparams, Affine.Options(activation, clamp), out), qparams
-    )
+    operands = (x, weight, bias) if slope is None else (x, weight, bias, slope)
+    return unchecked(call(Affine, operands, qparams, Affine.Options(activation, clamp), out), qparams)
 
 
 @dataclass(frozen=True)
 class Affine(Pointwise):
-    """Operands: (x, weight, bias)."""
+    """Operands: (x, weight, bias), and then PReLU's slopes, if it has any."""
 
     x: Operand
     weight: Operand | None
     bias: Operand | None
+    slope: Operand | None
     finish: Finish
 
     name = "affine"
@@ -61,41 +63,45 @@ class Affine(Pointwise):
     @classmethod
     def check(cls, operands: list[Any], y: Params | None, options: Options) -> Self:
         x, y = checks.quantized("x", operands[0], checks.INTEGERS), checks.result(y)
-        if len(x.shape) < 2 and operands[1:] != [None, None]:
+        if len(x.shape) < 2 and any(value is not None for value in operands[1:]):
             raise ValueError(f"x must have shape (N, C, ...), got {x.shape}")
         weight, bias = (
             value and checks.vector(name, value, x.shape[1], checks.FLOATS)
             for name, value in zip(("weight", "bias"), operands[1:])
         )
-        return cls(
-            x.shape, y.dtype, y, x, weight, bias, checks.finish(options.activation, options.clamp, y.dtype)
-        )
+        activation, slope = checks.prelu(options.activation, (*operands, None)[3], prod(x.shape[1:2]))
+        finish = checks.finish(activation, options.clamp, y.dtype)
+        return cls(x.shape, y.dtype, y, x, weight, bias, slope, finish)
 
     def reference(self, operands: list[Any], y: Any) -> Array:
-        x, weight, bias = operands
-        return ref.affine(x, weight, bias, y, self.finish)
+        x, weight, bias, slope = (*operands, None)[:4]
+        return ref.affine(x, weight, bias, y, self.finish.with_slopes(slope, len(self.shape) - 2))
 
     def resizable(self) -> dict[int, Resizable]:
-        per_channel = self.weight is not None or self.bias is not None
+        per_channel = self.weight or self.bias or self.slope
         return {axis: rule for axis, rule in super().resizable().items() if axis != 1 or not per_channel}
 
     def plan(self, out: Operand, builder: Builder) -> None:
         rank = len(self.shape)
         weight = 1.0 if self.weight is None else self.weight.along(1, rank)
         bias = 0.0 if self.bias is None else self.bias.along(1, rank)
-        values = [*quantized(self.x), weight, bias, *result(self.y, rank, self.finish)]
+        values = [*quantized(self.x), weight, bias, *result(self.y, rank, self.finish, self.slope)]
         add_elementwise(
             builder, formulas.affine, formulas.Options(activation=self.finish.activation), out, values
         )
 
 
 def _in_float(
-    x: torch.Tensor, weight: torch.Tensor | None = None, bias: torch.Tensor | None = None, **options: Any
+    x: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    slope: torch.Tensor | None = None,
+    **options: Any,
 ) -> torch.Tensor:
     channels = (-1, *[1] * (x.dim() - 2))
     if weight is not None:
         x = x * weight.view(channels)
-    return finish(x if bias is None else x + bias.view(channels), **options)
+    return finish(x if bias is None else x + bias.view(channels), slope=slope, **options)
 
 
 _TRAITS: Any = {**CHANNELWISE, "int8": "unless_amid_floats", "pointwise": True, "centered": True}

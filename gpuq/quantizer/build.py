@@ -62,9 +62,10 @@ class _GraphWriter(Rewriter):
         """Accumulators take no residual and no activation, so those follow in float."""
         real, activation = self._convert("dequantize", node.name), node.options.get("activation")
         if other := node.residual:
-            return self.add("add", real, self.as_float(other), name=f"{node.name}.add", activation=activation)
+            real = self.add("add", real, self.as_float(other), name=f"{node.name}.add")
         if activation is not None:
-            return self.add("affine", real, name=f"{node.name}.activation", activation=activation)
+            terms = (None, None, node.slope) if node.slope else ()
+            return self.add("affine", real, *terms, name=f"{node.name}.activation", activation=activation)
         return real
 
     def _notes(self, node: Node) -> list[str]:

@@ -109,7 +109,7 @@ class Placement:
             return follows and ops.is_unary(node)  # as a table
         if traits.integer is None or not (traits.rounds or traits.selects):
             return False
-        if not all(name in self.graph.constants for name in (node.weight, node.bias, node.index) if name):
+        if not all(name in self.graph.constants for name in node.inputs if name and name not in operands):
             return False
         policies = {
             "always": True,

@@ -96,4 +96,6 @@ def _merge_affines(rewriter: Rewriter, node: Node) -> Node | None:
     bias, next_bias = (constants.get(n.bias, 0.0) for n in (first, node))
     terms: Any = (weight * next_weight, bias * next_weight + next_bias)  # type: ignore[operator]
     names = [rewriter.graph.constant(t, f"{node.name}.term") if torch.is_tensor(t) else None for t in terms]
-    return replace(node, inputs=(first.x, *names), fused=(*first.fused, first.name, *node.fused))
+    return replace(
+        node, inputs=(first.x, *names, *node.inputs[3:]), fused=(*first.fused, first.name, *node.fused)
+    )

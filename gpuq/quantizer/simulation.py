@@ -115,7 +115,7 @@ def mean_error(
 
     A layer is linear up to its activation, so one averaged input stands for the whole chunk.
     """
-    name, bare = node.x, node.with_inputs(residual=None).with_options(activation=None)
+    name, bare = node.x, node.with_inputs(residual=None, slope=None).with_options(activation=None)
     x, read = values[name], {other: values[other] for other in bare.reads}
     if x.dim() > 1 and len(x) > 1:
         x = x.mean(0, keepdim=True)

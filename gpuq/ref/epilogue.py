@@ -1,6 +1,6 @@
 """Activations, and the last step of every op that fuses one."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Finish(NamedTuple):
     """What follows an op's own arithmetic."""
 
     activation: str | None = None
-    slope: float = 0.0
+    slope: Any = 0.0  # a float32 number, or an array from `with_slopes`
     clamp: tuple[int, int] | None = None
     post_affine: tuple[float, float] | None = None  # a gain and an offset, after the activation
     late_residual: bool = False  # the residual is added after `post_affine`, which is then never None
@@ -46,6 +46,12 @@ class Finish(NamedTuple):
     def curved(self) -> bool:
         """Whether it does more than limit the range."""
         return self.activation in CURVES or self.post_affine is not None
+
+    def with_slopes(self, slopes: Array | None, trailing: int) -> "Finish":
+        """With PReLU's slopes, if any, for the channels. `trailing` axes come after the channels."""
+        if slopes is None:
+            return self
+        return self._replace(slope=slopes.astype(np.float32).reshape(-1, *[1] * trailing))
 
 
 def _polynomial(x: Array, coefficients: tuple[float, ...]) -> Array:
@@ -78,7 +84,7 @@ def curve(steps: Array, unit: Array, finish: Finish) -> Array:
     """The curved activation, if any, of the real values `steps * unit`, again in steps of `unit`."""
     match finish.activation:
         case "leaky_relu":
-            return np.where(steps < 0, steps * np.float32(finish.slope), steps)
+            return np.where(steps < 0, steps * finish.slope, steps)
         case "hardswish":
             return steps * hardsigmoid(steps * unit)
         case "silu":

@@ -98,6 +98,13 @@ def floats(rng, shape, spread=1.0):
     )
 
 
+def prelu(rng, channels):
+    """The keywords for a PReLU."""
+    slope = floats(rng, rng.choice([1, channels, channels]))
+    dtype = rng.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
+    return {"activation": "prelu", "slope": laid_out(rng, slope.to(dtype))}
+
+
 def finish(rng, dtype):
     """The keywords for an activation and a clamp."""
     clamp = sorted(rng.randint(*RANGES[dtype]) for _ in range(2)) if rng.random() < 0.25 else None

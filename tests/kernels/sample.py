@@ -35,6 +35,7 @@ def calls(device, capability):
     terms = {"numerics": "onnx:float_bias", "post_affine": (0.7, 0.3), "activation": "relu6"}
     yield conv(x, 16, 64, 1, 1, bias=torch.linspace(-1, 1, 16, device=device), **terms)
     yield conv(x, 64, 64, 1, 1, residual=x, late_residual=True, activation="silu")
+    yield conv(x, 48, 64, 3, 3, activation="prelu", slope=torch.linspace(-1, 1, 48, device=device))
     if capability >= 90:
         yield conv(x, 80, 64, 3, 3, config=Config("tma", 64, 64, 64))
     run_time = QParams(torch.tensor(0.5, device=device), torch.tensor(3, dtype=torch.int32, device=device))

@@ -40,6 +40,8 @@ def check_layer(rng, function, x, weight_shape, channels, *geometry, weight_axis
         times = 2.0 ** (terms.bit_length() // 2 - 3)
         y = draws.qparams(rng, times=times, channels=channels, axis=out_axis)
         keywords |= {"qparams": y, "numerics": rng.choice(draws.NUMERICS), **draws.finish(rng, y.dtype)}
+        if rng.random() < 0.2:
+            keywords |= draws.prelu(rng, channels)
         if rng.random() < 0.3:
             with gpuq.use_reference():
                 shape = function(*args, **keywords).shape

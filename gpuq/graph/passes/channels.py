@@ -74,7 +74,8 @@ class _Padder(Rewriter):
         shape, options, traits = self.values[node.name].shape, node.options, node.traits
         if traits.weighted:
             groups = options.get("groups", 1)
-            if traits.channel_axis != 1 or (traits.transposed and groups > 1):
+            computed_slope = node.slope and node.slope not in self.graph.constants
+            if traits.channel_axis != 1 or (traits.transposed and groups > 1) or computed_slope:
                 return None
             return "dense" if groups == 1 else "depthwise" if groups == self._count(node.x) else "grouped"
         if _broadcasts(node):
@@ -168,8 +169,16 @@ class _Padder(Rewriter):
         return node.with_inputs(
             x=self._stored(node.x, reads),
             weight=self._constant(weight, node.weight),
-            bias=node.bias and self._constant(_take(self.graph.constants[node.bias], 0, writes), node.bias),
+            bias=node.bias and self._vector(node.bias, writes),
             residual=node.residual and self._stored(node.residual, writes),
+            slope=node.slope and self._vector(node.slope, writes),
+        )
+
+    def _vector(self, name: str, layout: Layout) -> str:
+        """A constant with a value for each channel, or one for all."""
+        vector: Any = self.graph.constants[name]
+        return (
+            name if vector.numel() == 1 < max(layout) + 1 else self._constant(_take(vector, 0, layout), name)
         )
 
     def _constant(self, value: Any, like: str) -> str:
@@ -190,7 +199,7 @@ class _Padder(Rewriter):
             if name not in self.graph.constants:
                 return self.plain(name)
             constant = self.graph.constants[name]
-            dim = 0 if name in (node.weight, node.bias) else len(constant.shape) - rank + 1
+            dim = 0 if name in (node.weight, node.bias, node.slope) else len(constant.shape) - rank + 1
             if name == node.table or dim < 0 or constant.shape[dim] != self._count(node.name):
                 return name
             return self._constant(_take(constant, dim, layout), name)

@@ -78,6 +78,10 @@ class _Fuser(Rewriter):
             return None
         activation = second.options.get("activation")
         joined = first if activation is None else first.with_options(activation=activation)
+        if second.slope:
+            if (slope := self._slopes(first, second)) is None:
+                return None
+            joined = joined.with_inputs(slope=slope)
         if is_activation(second):
             return joined
         if not first.traits.weighted or first.residual:
@@ -85,6 +89,14 @@ class _Fuser(Rewriter):
         if (terms := self._channel_terms(first, second)) is not None:
             return self._scaled(joined, terms)
         return self._with_residual(joined, second, side)
+
+    def _slopes(self, first: Node, prelu: Node) -> str | None:
+        """A constant with the slopes, if `first` can apply them to its channels."""
+        slopes, rank = self.constants.real(prelu.slope), self.values[first.name].dim()
+        if slopes is None or "slope" not in first.traits.inputs or first.traits.channel_axis % rank != 1:
+            return None
+        is_plain = prelu.slope in self.graph.constants
+        return prelu.slope if is_plain else self.graph.constant(slopes, f"{first.name}.slope")
 
     def _with_residual(self, layer: Node, add: Node, side: int) -> Node | None:
         if add.op != "add" or layer.residual or not self._is_residual(add.reads[1 - side], layer):
@@ -132,7 +144,7 @@ class _Fuser(Rewriter):
         bias_name = (
             None if bias is None else self.graph.constant(bias.to(dtype).contiguous(), f"{node.name}.bias")
         )
-        return replace(node, inputs=(node.x, weight_name, bias_name))
+        return replace(node, inputs=(node.x, weight_name, bias_name, *node.inputs[3:]))
 
     def _scaled_weight(self, node: Node, factor: torch.Tensor) -> torch.Tensor | QTensor | None:
         transposed = node.traits.transposed

@@ -139,7 +139,7 @@ class _Folder(Rewriter):
         inputs = self._operands(layer.with_inputs(residual=None))
         if inputs is None:
             return None
-        x, weight, bias, _ = inputs
+        x, weight, bias = inputs[:3]
         dtype, options, terms = self.dtypes[layer.x], dict(layer.options), list[str]()
         epilogue = {key: options.pop(key) for key in _EPILOGUE_OPTIONS if options.get(key)}
         if self._is_float_bias(bias):
@@ -152,8 +152,9 @@ class _Folder(Rewriter):
         is_late = epilogue.pop("late_residual", False)
         for term in terms + ([layer.residual] if layer.residual and not is_late else []):
             last = Node("add", self.graph.fresh(f"{layer.name}.add"), (self.emit(last), term))
-        if epilogue and last.op != "add":
+        if epilogue and (last.op != "add" or layer.slope):
             last = Node("affine", self.graph.fresh(f"{layer.name}.affine"), (self.emit(last),))
+            last = last.with_inputs(slope=layer.slope)
         last = last.with_options(**epilogue)
         if layer.residual and is_late:
             last = Node("add", self.graph.fresh(f"{layer.name}.add"), (self.emit(last), layer.residual))
@@ -207,7 +208,7 @@ class _Folder(Rewriter):
         if layer is None or not layer.traits.has_epilogue:
             return last, {}
         layer = replace(layer, fused=(*layer.fused, last.name))
-        if is_activation(last) and not layer.options.get("activation"):
+        if is_activation(last) and not (last.slope or layer.options.get("activation")):
             return layer, {"activation": last.options["activation"]}
         if (bounds := clip_bounds(last)) is not None and q.channels == 1:
             with gpuq.use_reference():
@@ -238,7 +239,7 @@ class _Folder(Rewriter):
         bias = self._bias(node.bias, q, weight.qparams) if node.bias else None
         if node.bias and not bias:
             return None
-        return [x, self.integers[node.weight], bias, activations.get(node.residual)]
+        return [x, self.integers[node.weight], bias, activations.get(node.residual), *node.inputs[4:]]
 
     def _bias(self, name: str, x: QParams, weight: QParams) -> str | None:
         """A constant: int32 if the bias is at the accumulator's scale, and otherwise float."""

@@ -89,7 +89,7 @@ def _may_join(node: Node) -> bool:
     """The entries of a table have no channels, so no integer op in it may have values for each."""
     q = node.options.get("qparams")
     per_channel = q is not None and (q.axis is not None or bool(node.weight or node.bias))
-    return (node.traits.pointwise or is_float_cast(node)) and not per_channel
+    return (node.traits.pointwise or is_float_cast(node)) and not (per_channel or node.slope)
 
 
 def _fits_table(q: QParams | None) -> bool:

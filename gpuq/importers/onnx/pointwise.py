@@ -95,6 +95,8 @@ def leaky_relu(b: OnnxBuilder, x: str, /, *, alpha: float = 0.01) -> str:
 
 @rule("PRelu")
 def prelu(b: OnnxBuilder, x: str, slope: str, /) -> str:
+    if b.follows_channels(x, slope):
+        return b.prelu(x, slope)
     return b.aten("_prelu_kernel.default", x, slope)
 
 

@@ -137,6 +137,8 @@ def extreme(b: TfliteBuilder) -> Value:
 def prelu(b: TfliteBuilder) -> Value:
     x, slope = _operands(b)
     if not (rounding := b.rounding(x)):
+        if b.follows_channels(x, slope):
+            return b.prelu(x, slope)
         negative = b.add("mul", b.aten("clamp_max.default", x, args=(0.0,)), slope)
         return b.add("add", b.add("affine", x, activation="relu"), negative)
     # One of the two terms is always zero, so their sum rounds nothing.

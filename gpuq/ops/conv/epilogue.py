@@ -17,7 +17,7 @@ from gpuq.ops.conv import weights
 from gpuq.ops.conv.layer import Layer
 from gpuq.ops.conv.stage import Stage
 from gpuq.ops.lookup import Lookup
-from gpuq.ops.shared.elementwise import limits, parameters, result
+from gpuq.ops.shared.elementwise import add_copy, limits, parameters, result
 from gpuq.ops.shared.pixels import row_pitch
 from gpuq.quant import RANGES
 from gpuq.ref.epilogue import CLIPS
@@ -60,6 +60,7 @@ def epilogue_of(
         stage.follower,
         after.formula_options if isinstance(after, Add) else None,
         stage.comes_first,
+        varies(spec.slope),
     )
     folded = _folded(spec, layer, builder)
     args = EpilogueArgs(
@@ -71,12 +72,20 @@ def epilogue_of(
         r.zero_point,
         low,
         high,
-        slope,
+        slope if spec.slope is None else _dense(spec.slope, builder),
         gain,
         shift,
         _follower_values(after),
     )
     return args, epilogue
+
+
+def _dense(vector: Operand, builder: Builder) -> Operand:
+    if vector.strides in ((), (1,)):
+        return vector
+    copy = builder.scratch(vector.shape, vector.dtype)
+    add_copy(builder, copy, vector)
+    return copy
 
 
 def _follower_values(after: Add | Lookup | None) -> tuple[Any, ...] | None:
@@ -103,7 +112,9 @@ def rounding(spec: "Weighted", gpu: Gpu) -> Rounding | None:
     activation = finish.activation if finish.post_affine is None else None
     # Only an infinite value can become NaN, and a float bias can be as large as it likes.
     tame = all(s.min() > 2.0**-30 and s.max() < 2.0**30 for s, _ in map(Params.values, params))
-    finite = tame and not (spec.float_bias and finish.curved) and finish.post_affine is None
+    finite = (
+        tame and not (spec.float_bias and finish.curved) and finish.post_affine is None and not spec.slope
+    )
     six_fits = (
         activation in CLIPS[1:] and (zero_points + 6 / scales.astype(np.float64)).min() < highest - 0.25
     )

@@ -14,6 +14,7 @@ def conv(
     weight: Tensor,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
+    slope: Tensor | None = None,
     *,
     stride: Any = 1,
     padding: Any = 0,
@@ -28,7 +29,7 @@ def conv(
     x = padded(x, [(before - both, after - both) for both, (before, after) in zip(even, geometry.padding)])
     convolve = (F.conv1d, F.conv2d, F.conv3d)[x.dim() - 3]
     y = convolve(x, weight, bias, geometry.stride, even, geometry.dilation, groups)
-    return finish(y, residual, **options)
+    return finish(y, residual, slope=slope, **options)
 
 
 def conv_transpose(
@@ -36,6 +37,7 @@ def conv_transpose(
     weight: Tensor,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
+    slope: Tensor | None = None,
     *,
     stride: Any = 1,
     padding: Any = 0,
@@ -47,10 +49,16 @@ def conv_transpose(
     geometry = window.window(x.shape[2:], tuple(weight.shape[2:]), stride, dilation, padding)
     convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[x.dim() - 3]
     y = convolve(x, weight, bias, geometry.stride, 0, output_padding, groups, geometry.dilation)
-    return finish(padded(y, [(-before, -after) for before, after in geometry.padding]), residual, **options)
+    y = padded(y, [(-before, -after) for before, after in geometry.padding])
+    return finish(y, residual, slope=slope, **options)
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None, **options: Any
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    slope: Tensor | None = None,
+    **options: Any,
 ) -> Tensor:
-    return finish(F.linear(x, weight, bias), residual, **options)
+    return finish(F.linear(x, weight, bias), residual, slope=slope, channels_last=True, **options)

@@ -37,6 +37,7 @@ def _conv(
     *,
     qparams: QParams | None = None,
     activation: Any = None,
+    slope: torch.Tensor | None = None,
     clamp: tuple[int, int] | None = None,
     residual: QTensor | None = None,
     post_affine: tuple[float, float] | None = None,
@@ -52,7 +53,8 @@ def _conv(
 
     `qparams=None` gives the exact int32 sums. With `input_qparams`, `x` is a float tensor that is
     quantized as it is read. `post_affine=(gain, offset)` scales and shifts the activation's result,
-    and `late_residual` adds `residual` after both.
+    and `late_residual` adds `residual` after both. `activation="prelu"` takes a `slope` for each output
+    channel, or one for all.
     """
     if input_qparams is not None:
         x = _to_be_quantized(x, input_qparams)
@@ -69,7 +71,7 @@ def _conv(
         post_affine,
         late_residual,
     )
-    return _weighted(Conv, (x, residual, bias), weight, qparams, options, out, config, 0)
+    return _weighted(Conv, (x, residual, bias, slope), weight, qparams, options, out, config, 0)
 
 
 def _conv_transpose(
@@ -84,6 +86,7 @@ def _conv_transpose(
     *,
     qparams: QParams | None = None,
     activation: Any = None,
+    slope: torch.Tensor | None = None,
     clamp: tuple[int, int] | None = None,
     residual: QTensor | None = None,
     post_affine: tuple[float, float] | None = None,
@@ -107,7 +110,7 @@ def _conv_transpose(
         post_affine,
         late_residual,
     )
-    return _weighted(ConvTranspose, (x, residual, bias), weight, qparams, options, out, config, groups)
+    return _weighted(ConvTranspose, (x, residual, bias, slope), weight, qparams, options, out, config, groups)
 
 
 conv1d, conv2d, conv3d = _CONVS = for_ranks(_conv)
@@ -121,6 +124,7 @@ def linear(
     *,
     qparams: QParams | None = None,
     activation: Any = None,
+    slope: torch.Tensor | None = None,
     clamp: tuple[int, int] | None = None,
     residual: QTensor | None = None,
     post_affine: tuple[float, float] | None = None,
@@ -131,12 +135,12 @@ def linear(
 ) -> QTensor:
     """`x @ weight.T` over the last axis, finished as a convolution is."""
     options = Linear.Options(activation, clamp, numerics, post_affine, late_residual)
-    return _weighted(Linear, (x, residual, bias), weight, qparams, options, out, config, 0)
+    return _weighted(Linear, (x, residual, bias, slope), weight, qparams, options, out, config, 0)
 
 
 def _weighted(
     op: type[Weighted],
-    operands: tuple[Any, Any, Any],
+    operands: tuple[Any, Any, Any, Any],
     weight: Any,
     qparams: QParams | None,
     options: Any,
@@ -144,10 +148,11 @@ def _weighted(
     config: Config | None,
     transposed_groups: int,
 ) -> QTensor:
-    x, residual, bias = operands
+    x, residual, bias, slope = operands
     if not isinstance(weight, PackedWeight):
         weight, bias = pack_for_call(weight, bias, op.transposed, transposed_groups), None
-    data = call(op, (x, residual, bias, weight), qparams, options, out, config)
+    given = (x, residual, bias, weight) if slope is None else (x, residual, bias, slope, weight)
+    data = call(op, given, qparams, options, out, config)
     if qparams is None:
         qparams = _sum_qparams(x.qparams, weight, op.channel_axis, transposed_groups)
     return unchecked(data, qparams)

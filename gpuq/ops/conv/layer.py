@@ -236,7 +236,7 @@ def _extra_constants(spec: "Weighted") -> int:
     ratio = spec.residual is not None and (scale_varies or varies(spec.residual.params.scale))
     unit = scale_varies and spec.finish.activation not in (None, "relu")
     offset = scale_varies and spec.finish.post_affine is not None
-    return ratio + unit + offset + spec.float_bias
+    return ratio + unit + offset + spec.float_bias + varies(spec.slope)
 
 
 def _phases(layer: Layer) -> list[Layer]:

@@ -1,5 +1,6 @@
-"""The ops with weights. Their operands are (x, residual, bias, weight)."""
+"""The ops with weights. Their operands are (x, residual, bias, weight), with any slopes before the weight."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -24,6 +25,19 @@ from gpuq.ref.window import Window
 from gpuq.runtime.plan import Builder
 
 
+class _Operands(NamedTuple):
+    x: Any
+    residual: Any
+    bias: Any
+    slope: Any
+    weight: Any
+
+
+def _named(operands: Sequence[Any]) -> _Operands:
+    x, residual, bias, *slopes, weight = operands
+    return _Operands(x, residual, bias, slopes[0] if slopes else None, weight)
+
+
 @dataclass(frozen=True)
 class Weighted(Op):
     """`y` is None when the result is the int32 sums."""
@@ -32,6 +46,7 @@ class Weighted(Op):
     residual: Operand | None
     bias: Operand | None
     weight: Weight
+    slope: Operand | None  # of a PReLU
     groups: int
     finish: Finish
     numerics: str
@@ -45,7 +60,7 @@ class Weighted(Op):
         cls, operands: list[Any], y: Params | None, options: Any, shape: tuple[int, ...], **fields: Any
     ) -> Self:
         """Check what follows the sums, given the result's shape."""
-        x, residual, bias, weight = operands
+        x, residual, bias, slope, weight = _named(operands)
         axis, numerics = cls.channel_axis % len(shape), options.numerics
         if bias is not None and weight.bias is not None:
             raise ValueError("bias was given twice: to gpuq.pack, and in this call")
@@ -69,22 +84,29 @@ class Weighted(Op):
             checks.channel_axis("residual", residual.params, axis)
         if options.late_residual and residual is None:
             raise ValueError("late_residual needs a residual, got None")
+        activation, slope = checks.prelu(options.activation, slope, shape[axis])
         if options.post_affine is None and not options.late_residual:
-            finish = checks.finish(options.activation, options.clamp, dtype, numerics)
+            finish = checks.finish(activation, options.clamp, dtype, numerics)
         else:
-            finish = checks.finish(options.activation, options.clamp, dtype)
+            finish = checks.finish(activation, options.clamp, dtype)
             terms = (1.0, 0.0) if options.post_affine is None else _post_affine(options.post_affine)
             finish = finish._replace(post_affine=terms, late_residual=bool(options.late_residual))
         checks.one_of("numerics", numerics, checks.WEIGHTED_NUMERICS)
-        return cls(shape, dtype, y, x, residual, bias, weight, finish=finish, numerics=numerics, **fields)
+        return cls(
+            shape, dtype, y, x, residual, bias, weight, slope, finish=finish, numerics=numerics, **fields
+        )
 
     @staticmethod
     def _arguments(operands: list[Any], y: Any) -> tuple[Any, ...]:
-        x, residual, bias, (weight, packed_bias) = operands
+        x, residual, bias, _, (weight, packed_bias) = _named(operands)
         return x, weight, packed_bias if bias is None else bias, residual, y
 
+    def _reference_finish(self, operands: list[Any]) -> Finish:
+        trailing = len(self.shape) - 1 - self.channel_axis % len(self.shape)
+        return self.finish.with_slopes(_named(operands).slope, trailing)
+
     def check_values(self, operands: tuple[Any, ...]) -> None:
-        x, _, bias, weight = operands
+        x, _, bias, _, weight = _named(operands)
         weight.check_sums(x.qparams, bias, self.transposed_groups, self.numerics)
 
     def tunables(self) -> list[Choices]:
@@ -94,7 +116,9 @@ class Weighted(Op):
         plan.add_stages([Stage(self, None)], self.layers, out, builder)
 
     def example(self, operand: Operand, given: torch.Tensor) -> torch.Tensor | None:
-        """Half the bias, which leaves room in int32 for made-up weights."""
+        """Half the bias, which leaves room in int32 for made-up weights, and slopes of both signs."""
+        if self.slope is not None and operand.slot == self.slope.slot:
+            return torch.linspace(-0.5, 1.5, operand.numel, device="cpu").view(operand.shape)
         if operand != self.bias or given.is_meta:
             return None
         return given.detach().nan_to_num(0, 0, 0) / 2 if given.is_floating_point() else given // 2
@@ -176,7 +200,7 @@ class Conv(Weighted):
 
     @classmethod
     def check(cls, operands: list[Any], y: Params | None, options: Options) -> Self:
-        x, _, _, weight = operands
+        x, *_, weight = operands
         checks.quantized("x", x, checks.BYTES + checks.FLOATS)
         checks.one_dtype("x", x.params.dtype, checks.BYTES)
         size, weight = window.image("x", x, options.rank), _weight(weight, options.rank + 2, 0)
@@ -198,7 +222,7 @@ class Conv(Weighted):
             floats, params = x
             x = Quantized(quantize(floats, params), params.scale, params.zero_point)
         geometry = self.shape[2:], self.window, self.input_dilation, self.groups
-        return ref.conv(x, *rest, *geometry, self.finish, self.numerics)  # type: ignore[call-arg]
+        return ref.conv(x, *rest, *geometry, self._reference_finish(operands), self.numerics)  # type: ignore[call-arg]
 
     def resizable(self) -> dict[int, Resizable]:
         return {0: Resizable()} | window.resizable(self.window, self.window.stride, self.input_dilation)
@@ -239,7 +263,7 @@ class ConvTranspose(Weighted):
 
     @classmethod
     def check(cls, operands: list[Any], y: Params | None, options: Options) -> Self:
-        x, _, _, weight = operands
+        x, *_, weight = operands
         checks.quantized("x", x)
         size, weight = window.image("x", x, options.rank), _weight(weight, options.rank + 2, 1)
         groups = checks.integer("groups", options.groups, 1)
@@ -266,7 +290,9 @@ class ConvTranspose(Weighted):
 
     def reference(self, operands: list[Any], y: Any) -> Array:
         geometry = self.shape[2:], self.window, self.groups
-        return ref.conv_transpose(*self._arguments(operands, y), *geometry, self.finish, self.numerics)  # type: ignore[call-arg]
+        return ref.conv_transpose(
+            *self._arguments(operands, y), *geometry, self._reference_finish(operands), self.numerics
+        )  # type: ignore[call-arg]
 
     def resizable(self) -> dict[int, Resizable]:
         return {0: Resizable()} | window.resizable(self.window, [1] * 3, self.window.stride)
@@ -301,7 +327,7 @@ class Linear(Weighted):
 
     @classmethod
     def check(cls, operands: list[Any], y: Params | None, options: Options) -> Self:
-        x, _, _, weight = operands
+        x, *_, weight = operands
         x, weight = checks.quantized("x", x), _weight(weight, 2, 0)
         if x.shape[-1:] != weight.shape[1:]:
             raise ValueError(f"weight of shape {weight.shape} does not fit x of shape {x.shape}")
@@ -309,7 +335,7 @@ class Linear(Weighted):
         return cls._finished(operands, y, options, (*x.shape[:-1], weight.shape[0]), groups=1)
 
     def reference(self, operands: list[Any], y: Any) -> Array:
-        return ref.linear(*self._arguments(operands, y), self.finish, self.numerics)  # type: ignore[call-arg]
+        return ref.linear(*self._arguments(operands, y), self._reference_finish(operands), self.numerics)  # type: ignore[call-arg]
 
     def resizable(self) -> dict[int, Resizable]:
         return dict.fromkeys(range(len(self.shape) - 1), Resizable())

@@ -10,7 +10,9 @@ Options = Mapping[str, Any]
 Shape = Sequence[int]
 
 # An input of one of these names is a constant of the layer. Any other is an activation.
-PARAMETERS = ("weight", "bias", "table", "index")
+PARAMETERS = ("weight", "bias", "slope", "table", "index")
+# The integer form takes these inputs by keyword. They come last among the float form's.
+KEYWORD_INPUTS = ("residual", "slope")
 
 
 @dataclass(frozen=True)

@@ -71,8 +71,10 @@ def limits(y: Params, finish: Finish) -> tuple[int, int, float]:
     return *(finish.clamp or RANGES[y.dtype]), finish.slope
 
 
-def result(y: Params, rank: int, finish: Finish = Finish()) -> list[Any]:  # noqa: B008
-    """The five values of an `Output`."""
+def result(y: Params, rank: int, finish: Finish = Finish(), slope: Operand | None = None) -> list[Any]:  # noqa: B008
+    """The five values of an `Output`. PReLU's `slope` lies along axis 1."""
+    if slope is not None:
+        finish = finish._replace(slope=slope.along(1, rank) if slope.shape else slope)
     return [*parameters(y, rank), *limits(y, finish)]
 
 

@@ -26,13 +26,18 @@ def finish(
     activation: Any = None,
     post_affine: tuple[float, float] | None = None,
     late_residual: bool = False,
+    slope: Tensor | None = None,
+    channels_last: bool = False,
     **_: Any,
 ) -> Tensor:
+    """PReLU's `slope` lies along axis 1, or with `channels_last` along the last."""
     if residual is not None and not late_residual:
         y = y + residual
-    if activation is not None:
-        name, *slope = (activation,) if isinstance(activation, str) else activation
-        y = ACTIVATIONS[name](y, *slope)
+    if slope is not None:
+        y = F.prelu(y.reshape(-1, y.shape[-1]), slope).view(y.shape) if channels_last else F.prelu(y, slope)
+    elif activation is not None:
+        name, *arguments = (activation,) if isinstance(activation, str) else activation
+        y = ACTIVATIONS[name](y, *arguments)
     if post_affine is not None:
         y = y * post_affine[0] + post_affine[1]
     return y + residual if residual is not None and late_residual else y

@@ -63,6 +63,11 @@ def _leaky_relu(b: TorchBuilder, x: Any, slope: float) -> Any:
     return b.add("affine", x, activation=("leaky_relu", slope))
 
 
+@rule("prelu")
+def _prelu(b: TorchBuilder, x: Any, slope: Any) -> Any:
+    return b.prelu(x, b.values[slope]) if is_float(x) and len(shape_of(x)) > 1 else None
+
+
 @rule("hardtanh", "clamp", "clip", "clamp_min")
 def _clamp(b: TorchBuilder, x: Any, low: Any, high: Any = None) -> Any:
     if is_float(x) and low == 0 and high in (None, 6):
