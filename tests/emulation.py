@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import ptxrun
+import torch
 import triton
 from ptxrun.launcher import Launcher
 
@@ -59,6 +60,9 @@ class Emulator(cuda.Cuda):
     def runs_now(self):
         return True
 
+    def zeros(self, count):
+        return torch.zeros(count, dtype=torch.int32, device="cpu")
+
     def record_event(self):
         return None
 
@@ -72,8 +76,10 @@ class Emulator(cuda.Cuda):
             for step, runner in zip(launches, runners):
                 # Each operand by itself: within a whole arena, no access would be out of bounds.
                 extents = [p.within(slots) if isinstance(p, Operand) else p for p in step.pointers]
-                with ptxrun.registered(*extents):
+                counters = self.counters(0, step.counters or 1)
+                with ptxrun.registered(*extents, counters[: step.counters]):
                     runner(slots)
+                assert not counters.any(), f"{step.name} left a counter above zero"
 
         return run
 

@@ -88,7 +88,7 @@ def test_offsets_have_64_bits_only_where_needed(weights):
     [
         (256, 56, (256, 64, 1, 1), ["conv_gemm_persistent"]),
         (256, 14, (256, 256, 3, 3), ["conv_gemm"]),
-        (1, 1, (1000, 25088, 1, 1), ["conv_gemm", "reduce_splits"]),
+        (1, 1, (1000, 25088, 1, 1), ["conv_gemm"]),
     ],
 )
 def test_the_launcher_picks_each_path(batch, side, weight_shape, kernels):

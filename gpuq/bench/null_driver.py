@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 import triton
 
 from gpuq import gpus, launch
@@ -52,6 +53,9 @@ class NullDevice(cuda.Cuda):
 
     def runs_now(self) -> bool:
         return True
+
+    def zeros(self, count: int) -> torch.Tensor:
+        return torch.zeros(count, dtype=torch.int32)
 
     def record_event(self) -> None:
         return None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from gpuq.kernels.dependent import prefetch, wait_for_inputs
 from gpuq.kernels.depthwise import output_pixel, patch_origin, sum_patch
 from gpuq.kernels.epilogue import EpilogueArgs, load_constants, load_offset, load_residual, store_tile
 from gpuq.kernels.gemm import Operands, Shortcut, all_inputs, one_step_tile, rows_of, signed, sum_tile
@@ -50,6 +51,9 @@ def conv_chain(
     SHORTCUT_E: tl.constexpr,
 ) -> None:
     """A dense layer, a wide one that may have a shortcut, and perhaps a narrow one."""
+    prefetch(operands.weights, G.groups * G.width * G.weight_pitch)
+    prefetch(wide.weights, C.wide * C.whole)
+    wait_for_inputs()
     pixel, channel = rows_of(tl.program_id(0), G), tl.arange(0, G.block_n)[None, :]
     accumulator = sum_tile(operands, None, epilogue, pixel, pixels, 0, channel, out_size, G, S, E)
     live = pixel < pixels
@@ -92,6 +96,8 @@ def depthwise_chain(
     WIDE: tl.constexpr,
 ) -> None:
     """A depthwise layer, a narrow one, and perhaps a wide one. Only the last two are stored."""
+    prefetch(narrow.weights, C.whole * E.channels)
+    wait_for_inputs()
     outputs: tl.constexpr = D.height * D.width
     depth: tl.constexpr = (E.channels + D.block_n - 1) // D.block_n * D.block_n
     first_patch = tl.program_id(0).to(D.index_type) * D.block_m

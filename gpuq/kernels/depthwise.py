@@ -11,6 +11,7 @@ import triton.language as tl
 
 from gpuq.kernels.arithmetic import read
 from gpuq.kernels.bytes import dot_bytes, dot_shorts, pair_of, word_of
+from gpuq.kernels.dependent import wait_for_inputs
 from gpuq.kernels.epilogue import EpilogueArgs, load_constants, load_offset, load_residual, store_tile
 from gpuq.kernels.window import contains, corner_of, locate, ravel, tap_shifts, unravel
 
@@ -63,6 +64,7 @@ def conv_depthwise(
     S: tl.constexpr,
     E: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     channel_tiles: tl.constexpr = (E.channels + D.block_n - 1) // D.block_n
     channel = (tl.program_id(0) % channel_tiles * D.block_n + tl.arange(0, D.block_n))[None, :]
     first = (tl.program_id(0) // channel_tiles).to(D.index_type) * D.block_m

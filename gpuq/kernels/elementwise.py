@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from gpuq.kernels.arithmetic import narrow
+from gpuq.kernels.dependent import wait_for_inputs
 
 
 class Form(NamedTuple):
@@ -40,6 +41,7 @@ def elementwise(
     OPTIONS: tl.constexpr,
     F: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     block = tl.program_id(0)
     job_sources = _of_job(sources, first_blocks, block)
     layout = _of_job(layouts, first_blocks, block)

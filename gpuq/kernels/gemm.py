@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from gpuq.kernels.dependent import prefetch, wait_for_inputs
 from gpuq.kernels.epilogue import (
     EpilogueArgs,
     load_constants,
@@ -23,6 +24,8 @@ from gpuq.kernels.window import corner_of, locate, ravel, tap_shifts, unravel
 
 # Weights with a zero point are followed by this many rows, the first of which is 1 at each real input.
 ONES_ROWS = tl.constexpr(16)
+# Of a split sum, the parts whose loads are in flight together.
+PARTS_AT_ONCE = tl.constexpr(4)
 
 
 class Scatter(NamedTuple):
@@ -61,6 +64,13 @@ class Operands(NamedTuple):
     gate: Gate | None
 
 
+class Split(NamedTuple):
+    """Where the blocks that share a sum meet."""
+
+    partial_sums: tl.tensor  # (pixels, splits, channels)
+    arrivals: tl.tensor  # a count for each tile, which is 0 before the launch and after it
+
+
 class Shortcut(NamedTuple):
     """A 1x1 layer whose result is another's residual."""
 
@@ -72,7 +82,7 @@ class Shortcut(NamedTuple):
 def conv_gemm(
     operands: Operands,
     weight_zero_points: tl.tensor,
-    partial_sums: tl.tensor,
+    split: Split,
     shortcut: Shortcut,
     epilogue: EpilogueArgs,
     pixels: tl.tensor,
@@ -86,6 +96,8 @@ def conv_gemm(
     SHORTCUT_E: tl.constexpr,
 ) -> None:
     """One tile per block. Neighbouring blocks share their pixels, so that those come from L2."""
+    prefetch(operands.weights, G.groups * G.width * G.weight_pitch)
+    wait_for_inputs()
     tile, group, column, channel = _columns(G)
     pixel = rows_of(tile, G)
     if SHORTCUT_G is not None:  # first, while no accumulator takes registers
@@ -97,9 +109,7 @@ def conv_gemm(
     )
     mask = _mask(pixel, pixels, column, G)
     if G.splits > 1:
-        tl.store(
-            partial_sums + (pixel * G.splits + tl.program_id(1)) * E.channels + channel, accumulator, mask
-        )
+        _finish_split(accumulator, split, epilogue, pixel, channel, mask, G, E)
     else:
         if scatter is not None:
             pixel = _scattered(pixel, out_size, scatter)
@@ -203,25 +213,28 @@ def one_step_tile(
 
 
 @triton.jit
-def reduce_splits(
-    partial_sums: tl.tensor,
+def _finish_split(
+    own: tl.tensor,
+    split: Split,
     epilogue: EpilogueArgs,
-    pixels: tl.tensor,
+    pixel: tl.tensor,
+    channel: tl.tensor,
+    mask: tl.tensor,
+    G: tl.constexpr,
     E: tl.constexpr,
-    SPLITS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    INDEX: tl.constexpr,
 ) -> None:
-    """The second half of split-K. `partial_sums` is (pixels, splits, channels)."""
-    pixel = (tl.program_id(0).to(INDEX) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
-    channel = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
-    mask = (pixel < pixels) & (channel < E.channels)
-    accumulator = load_offset(epilogue, channel, E).broadcast_to(BLOCK_M, BLOCK_N)
-    for split in tl.static_range(SPLITS):
-        accumulator += tl.load(partial_sums + (pixel * SPLITS + split) * E.channels + channel, mask)
-    residual = load_residual(epilogue, pixel, channel, mask, E)
-    store_tile(accumulator, residual, load_constants(epilogue, channel, E), epilogue, pixel, channel, mask, E)
+    """The block that arrives last adds up the tile's parts. None waits, and integers add in any order."""
+    parts = split.partial_sums + pixel * (G.splits * E.channels) + channel
+    tl.store(parts + tl.program_id(1) * E.channels, own, mask)
+    tl.debug_barrier()  # one thread's release then covers the whole block's stores
+    arrivals = split.arrivals + tl.program_id(0)
+    if tl.atomic_add(arrivals, 1, sem="acq_rel", scope="gpu") == G.splits - 1:
+        tl.store(arrivals, 0)
+        residual = load_residual(epilogue, pixel, channel, mask, E)
+        total = load_offset(epilogue, channel, E).broadcast_to(G.block_m, G.block_n)
+        for part in tl.range(G.splits, num_stages=1, loop_unroll_factor=min(G.splits, PARTS_AT_ONCE)):
+            total += tl.load(parts + part * E.channels, mask, cache_modifier=".cg")
+        store_tile(total, residual, load_constants(epilogue, channel, E), epilogue, pixel, channel, mask, E)
 
 
 @triton.jit
@@ -235,6 +248,8 @@ def conv_gemm_persistent(
     E: tl.constexpr,
 ) -> None:
     """For a short K: a block keeps its weights, and loads later tiles of pixels while it stores this one."""
+    prefetch(operands.weights, G.groups * G.width * G.weight_pitch)
+    wait_for_inputs()
     first_tile, group, column, channel = _columns(G)
     weight_rows = _weight_rows(operands.weights, group, column, G)
     kept = ()

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from gpuq.kernels.arithmetic import divide
+from gpuq.kernels.dependent import wait_for_inputs
 from gpuq.kernels.rounding import Output, round_steps
 from gpuq.kernels.tiles import address, read_params, tile_index
 
@@ -25,6 +26,7 @@ def pad(
     PER_CHANNEL: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     index, mask = tile_index(sizes, T)
     source, inside = (), mask
     for axis in tl.static_range(len(sizes)):

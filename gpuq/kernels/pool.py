@@ -7,6 +7,7 @@ import triton.language as tl
 
 from gpuq.kernels.arithmetic import divide, fixed_point, read, scale_fixed
 from gpuq.kernels.bytes import larger_of
+from gpuq.kernels.dependent import wait_for_inputs
 from gpuq.kernels.rounding import Output, finish_whole, low_byte, round_steps
 from gpuq.kernels.window import corner_of, locate, tap_shifts, unravel
 
@@ -46,6 +47,7 @@ def pool_windows(
     UNROLL: tl.constexpr,
 ) -> None:
     """`counted` is the (start, stop) on each axis of what an average counts, or None for adaptive windows."""
+    wait_for_inputs()
     tile, channel = _tile(P)
     pixel = (tile * P.block_m + tl.arange(0, P.block_m))[:, None]
     live = (pixel < pixels) & (channel < P.channels)
@@ -99,6 +101,7 @@ def pool_windows(
 @triton.jit
 def pool_images(x: tl.tensor, out: tl.tensor, params: Parameters, count: tl.tensor, P: tl.constexpr) -> None:
     """The average of all `count` pixels of each image. Integer sums may be taken in any order."""
+    wait_for_inputs()
     image, channel = _tile(P)
     values = _read_params(params, channel, P)
     total = tl.zeros((P.block_m, P.block_n), P.sum_type)

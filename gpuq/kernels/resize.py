@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from gpuq.kernels.arithmetic import centered, clip, divide
+from gpuq.kernels.dependent import wait_for_inputs
 from gpuq.kernels.rounding import Output, round_steps
 from gpuq.kernels.tiles import address, read_params, tile_index
 
@@ -27,6 +28,7 @@ def resize(
     T: tl.constexpr,
 ) -> None:
     """`axes` holds each spatial axis's sampling. `REAL` dequantizes the input and quantizes the result."""
+    wait_for_inputs()
     index, mask = tile_index(sizes, T)
     last: tl.constexpr = len(sizes) - 1
     if REAL:

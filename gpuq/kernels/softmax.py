@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from gpuq.kernels.arithmetic import clip, divide, fixed_point, read
+from gpuq.kernels.dependent import wait_for_inputs
 from gpuq.kernels.tiles import address, row_index
 from gpuq.ref import softmax as constants
 
@@ -45,6 +46,7 @@ def softmax_sums(
     T: tl.constexpr,
 ) -> None:
     """Each row's largest value, and the sum of its exponentials. Rows run along the last of `sizes`."""
+    wait_for_inputs()
     n, step = sizes[len(sizes) - 1], x_strides[len(sizes) - 1]
     index, exists = row_index(tl.program_id(0), sizes, T)
     source = address(x, x_strides, index)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from gpuq.kernels.arithmetic import divide, read
+from gpuq.kernels.dependent import wait_for_inputs
 from gpuq.kernels.rounding import Output, round_steps
 from gpuq.kernels.window import unravel
 
@@ -36,6 +37,7 @@ def space_to_depth(
     out_size: tl.tuple,
     C: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     target = tl.program_id(0).to(C.index_type) * C.per_program + tl.arange(0, C.per_program)
     image, coordinates = unravel(target, out_size)
     zero = read(zero_point, None, None, False)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from gpuq.kernels.arithmetic import read
+from gpuq.kernels.dependent import wait_for_inputs
 from gpuq.kernels.epilogue import EpilogueArgs, load_constants, load_offset, load_residual, store_tile
 from gpuq.kernels.window import tap_shifts
 
@@ -39,6 +40,7 @@ def conv_tma(
     S: tl.constexpr,
     E: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     column_tiles: tl.constexpr = (E.channels + B.block_n - 1) // B.block_n
     block = tl.program_id(0)
     first_channel = block % column_tiles * B.block_n

@@ -24,7 +24,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.errors import TritonError
 
 from gpuq.core.operand import VECTOR, Operand
-from gpuq.runtime.launches import Const, Descriptor, Launch, Multiple, tuple_like
+from gpuq.runtime.launches import Const, Counters, Descriptor, Launch, Multiple, tuple_like
 
 Result = TypeVar("Result")
 
@@ -196,6 +196,8 @@ def _type(arg: Any) -> str:
     match arg:
         case Operand() | torch.Tensor():
             return "*" + _TYPE_NAMES[arg.dtype]
+        case Counters():
+            return "*i32"
         case Descriptor():
             return f"tensordesc<{_TYPE_NAMES[arg.base.dtype]}{list(arg.block)}>"
         case Multiple():

@@ -22,7 +22,7 @@ from gpuq.core import torch_internals
 from gpuq.core.operand import Operand
 from gpuq.runtime.backend import Backend
 from gpuq.runtime.compiler import compile_launch, for_each_variant, parameter_types, ptxas_version, variant
-from gpuq.runtime.launches import Descriptor, Launch, Multiple
+from gpuq.runtime.launches import Counters, Descriptor, Launch, Multiple
 from gpuq.runtime.verdicts import Verdicts
 
 # A launch remembers its arguments for this many sets of addresses. PyTorch's allocator repeats a few.
@@ -31,6 +31,8 @@ _MOST_BINDINGS = 16
 _UNUSED = (None,) * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
 _ENTER_HOOK, _EXIT_HOOK = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
 _NO_HOOKS = (None, None, None)
+# What a call binds: its stream, whether a profiler listens, and the addresses of its counters and slots.
+_STREAM, _PROFILED, _COUNTERS, _FIRST_SLOT = range(4)
 
 
 class Cuda(Backend):
@@ -39,9 +41,10 @@ class Cuda(Backend):
     current_device = staticmethod(torch_internals.current_device)
     current_stream = staticmethod(torch_internals.current_raw_stream)
 
-    def __init__(self, index: int, gpu: gpus.Gpu) -> None:
+    def __init__(self, index: int, gpu: gpus.Gpu, dependent_launch: bool = True) -> None:
         super().__init__(gpu)
-        self.index = index
+        self.index, self.dependent_launch = index, dependent_launch
+        self._counters: dict[int, torch.Tensor] = {}
         self._loaded: dict[Hashable, CompiledKernel] = {}
 
     @cached_property
@@ -60,6 +63,8 @@ class Cuda(Backend):
         return torch.cuda.device(self.index)
 
     def runs_now(self) -> bool:
+        if self.current_device() == self.index:  # selecting it again takes microseconds
+            return not torch.cuda.is_current_stream_capturing()
         with self.selected():
             return not torch.cuda.is_current_stream_capturing()
 
@@ -69,6 +74,18 @@ class Cuda(Backend):
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.index).synchronize()
 
+    def zeros(self, count: int) -> torch.Tensor:
+        return torch.zeros(count, dtype=torch.int32, device=torch.device("cuda", self.index))
+
+    def counters(self, stream: int, count: int) -> torch.Tensor:
+        """A stream's launches take turns with one set. A graph may replay on any stream, so has its own."""
+        if not self.runs_now():
+            return self.zeros(count)
+        kept = self._counters.get(stream)
+        if kept is None or kept.shape[0] < count:
+            kept = self._counters[stream] = self.zeros(count)
+        return kept
+
     def runner(self, launches: list[Launch], ready: Sequence[Any] = ()) -> "Runner":
         return Runner(self, launches, ready)
 
@@ -77,7 +94,7 @@ class Cuda(Backend):
 
         def build(step: Launch) -> None:
             with suppress(Exception):  # `load` meets the same error, where its caller knows what to do
-                kernel = _with_flat_parameters(compile_launch(step, self.gpu.capability), step)
+                kernel = self._launchable(step)
                 driver.launcher_cls(kernel.src, kernel.metadata)  # Triton 3.6 runs gcc, and caches the result
 
         for_each_variant([step for step in launches if variant(step) not in self._loaded], build)
@@ -85,11 +102,21 @@ class Cuda(Backend):
     def load(self, step: Launch) -> CompiledKernel:
         """The kernel on this device. Its launcher takes a flat list of the run-time parameters."""
         if (key := variant(step)) not in self._loaded:
-            kernel = _with_flat_parameters(compile_launch(step, self.gpu.capability), step)
+            kernel = self._launchable(step)
             with self.selected():
                 kernel._init_handles()
             self._loaded.setdefault(key, kernel)
         return self._loaded[key]
+
+    def _launchable(self, step: Launch) -> CompiledKernel:
+        """With flat parameters, or Triton would unpack tuples and encode tensor maps on every call."""
+        compiled = compile_launch(step, self.gpu.capability)
+        kernel = copy(compiled)
+        kernel.src = SimpleNamespace(signature=dict(enumerate(parameter_types(step))), constants={})
+        kernel.tensor_map_layouts = compiled.metadata.tensordesc_meta or ()
+        is_dependent = self.dependent_launch and "griddepcontrol.wait" in compiled.asm["ptx"]
+        kernel.metadata = compiled.metadata._replace(tensordesc_meta=None, launch_pdl=is_dependent)
+        return kernel
 
 
 @cache
@@ -104,6 +131,7 @@ class Runner:
         self.slots = sorted({operand.slot for step in launches for operand in step.operands})
         self.binders = [_Binder(step, device, self.slots) for step in launches]
         self.streams_that_waited: set[int] = set()
+        self.counters = max((step.counters for step in launches), default=0)
 
     def __call__(self, slots: Sequence[Any]) -> None:
         device = self.device
@@ -116,7 +144,8 @@ class Runner:
             for event in self.ready:
                 event.wait()
             self.streams_that_waited.add(stream)
-        state: list[Any] = [stream, bool(_ENTER_HOOK.calls)]
+        counters = device.counters(stream, self.counters) if self.counters else None
+        state: list[Any] = [stream, bool(_ENTER_HOOK.calls), 0 if counters is None else counters.data_ptr()]
         for slot in self.slots:  # a comprehension costs a call of its own before Python 3.12
             state.append(slots[slot].data_ptr())
         for binder in self.binders:
@@ -125,13 +154,12 @@ class Runner:
 
 
 class _Binder:
-    """Makes a launch's arguments from the stream, whether a profiler listens, and the slots' addresses."""
+    """Makes a launch's arguments from what a call binds."""
 
     def __init__(self, step: Launch, device: Cuda, slots: list[int]) -> None:
         self.kernel, self.grid = device.load(step), step.grid
         self.launch: Callable[..., None] = self.kernel.run
         self.known: dict[Hashable, tuple[Any, ...]] = {}
-        self.key = itemgetter(0, 1, *{2 + slots.index(operand.slot) for operand in step.operands})
         self.parameters: list[Any] = []
         # The parameters that a call fills in: the position, the place of the address, the offset, a TMA map.
         self.open: list[tuple[int, int, int, Callable[[int], Any] | None]] = []
@@ -142,19 +170,24 @@ class _Binder:
                 base, encode = arg.base, _encoder(arg, next(layouts))
             if isinstance(base, Operand):
                 offset = base.offset * base.dtype.itemsize
-                self.open.append((len(self.parameters), 2 + slots.index(base.slot), offset, encode))
+                self.open.append((len(self.parameters), _FIRST_SLOT + slots.index(base.slot), offset, encode))
+            elif isinstance(base, Counters):
+                self.open.append((len(self.parameters), _COUNTERS, 0, None))
             elif isinstance(base, torch.Tensor):
                 base = encode(base.data_ptr()) if encode else base.data_ptr()
             self.parameters.append(base.value if isinstance(base, Multiple) else base)
             if isinstance(arg, Descriptor):
                 self.parameters += (*arg.shape, *arg.strides)
+        self.key = itemgetter(_STREAM, _PROFILED, *{place for _, place, _, _ in self.open})
 
     def bind(self, key: Hashable, state: list[Any]) -> tuple[Any, ...]:
-        stream, kernel, parameters = state[0], self.kernel, self.parameters.copy()
+        stream, kernel, parameters = state[_STREAM], self.kernel, self.parameters.copy()
         for position, place, offset, encode in self.open:
             parameters[position] = encode(state[place] + offset) if encode else state[place] + offset
         hooks = (
-            (kernel.launch_metadata(self.grid, stream), _ENTER_HOOK, _EXIT_HOOK) if state[1] else _NO_HOOKS
+            (kernel.launch_metadata(self.grid, stream), _ENTER_HOOK, _EXIT_HOOK)
+            if state[_PROFILED]
+            else _NO_HOOKS
         )
         if len(self.known) >= _MOST_BINDINGS:
             self.known.clear()
@@ -179,15 +212,6 @@ def _encoder(descriptor: Descriptor, layout: Any) -> Callable[[int], Any]:
         return make_tensordesc_arg(placed, layout, *_UNUSED)[0]
 
     return encode
-
-
-def _with_flat_parameters(compiled: CompiledKernel, step: Launch) -> CompiledKernel:
-    """Triton's launcher would unpack tuples and encode tensor maps on every call."""
-    kernel = copy(compiled)
-    kernel.src = SimpleNamespace(signature=dict(enumerate(parameter_types(step))), constants={})
-    kernel.tensor_map_layouts = compiled.metadata.tensordesc_meta or ()
-    kernel.metadata = compiled.metadata._replace(tensordesc_meta=None)
-    return kernel
 
 
 def _driver_version() -> str:

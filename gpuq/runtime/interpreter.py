@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gpuq.core.operand import Operand
 from gpuq.runtime.backend import Backend
-from gpuq.runtime.launches import Const, Descriptor, Launch, Multiple, tuple_like
+from gpuq.runtime.launches import Const, Counters, Descriptor, Launch, Multiple, tuple_like
 
 # The interpreter patches Triton's language for the length of a launch, so threads take turns.
 _TURN = threading.Lock()
@@ -74,6 +74,8 @@ def _argument(arg: Any, slots: Sequence[Any]) -> Any:
             return arg.within(slots)
         case Descriptor():
             return TensorDescriptor(_argument(arg.base, slots), [*arg.shape], [*arg.strides], [*arg.block])
+        case Counters():
+            return torch.zeros(arg.count, dtype=torch.int32, device="cpu")
         case Const(value=None):
             return None
         case Const(value=value):

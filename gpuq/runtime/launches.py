@@ -5,7 +5,7 @@ A kernel's arguments are written as:
 - an `Operand`, for a pointer into a tensor of the call, or a `torch.Tensor` that the plan keeps;
 - a float or an int, passed at run time, so that no value of it causes a compile;
 - `Multiple(n)`, an int whose divisibility the compiler may use, or `Const(value)` or None, compiled in;
-- a `Descriptor`, for TMA;
+- a `Descriptor`, for TMA, or `Counters`;
 - a tuple or a named tuple of these.
 
 Parameters annotated `tl.constexpr` take any hashable value as it is.
@@ -45,6 +45,13 @@ class Descriptor:
     block: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Counters:
+    """A pointer to int32 zeros that no other stream uses. The kernel must leave them at zero."""
+
+    count: int
+
+
 @dataclass(frozen=True, eq=False)
 class Launch:
     kernel: Any
@@ -68,6 +75,10 @@ class Launch:
     def pointers(self) -> list[Operand | torch.Tensor]:
         bases = (arg.base if isinstance(arg, Descriptor) else arg for arg in self.parameters)
         return [base for base in bases if isinstance(base, (Operand, torch.Tensor))]
+
+    @property
+    def counters(self) -> int:
+        return max((arg.count for arg in self.parameters if isinstance(arg, Counters)), default=0)
 
     @property
     def operands(self) -> list[Operand]:

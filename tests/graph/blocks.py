@@ -1,6 +1,7 @@
 """Small graphs of the blocks that fusion looks for, in a form that depends on the seed."""
 
 import random
+from contextlib import contextmanager
 from math import inf
 from unittest import mock
 
@@ -8,14 +9,20 @@ import torch
 
 import gpuq
 from gpuq.ops.conv import fusion
+from gpuq.ops.conv.choices import Choices
 from tests.graph.networks import Network
 from tests.kernels.draws import BYTES, NUMERICS
 
 
+@contextmanager
 def eager_fusion():
     """Within this block the fewest launches win, where the cost model would keep small layers apart."""
     seconds = fusion._seconds
-    return mock.patch.object(fusion, "_seconds", lambda call, gpu: 1 if seconds(call, gpu) < inf else inf)
+    with (
+        mock.patch.object(fusion, "_seconds", lambda call, gpu: 1 if seconds(call, gpu) < inf else inf),
+        mock.patch.object(Choices, "idles_the_card", return_value=False),
+    ):
+        yield
 
 
 def no_fusion():

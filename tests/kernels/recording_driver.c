@@ -2,12 +2,17 @@
 #include <stdint.h>
 #include <string.h>
 
-void (*on_launch)(const unsigned *grid_and_block, void *stream, void **params);
+void (*on_launch)(const unsigned *grid_and_block, void *stream, void **params, int is_dependent);
 
-typedef struct { unsigned grid_and_block[6], shared; void *stream; } LaunchConfig;
+typedef struct { int id, padding, value[16]; } Attribute;
+typedef struct { unsigned grid_and_block[6], shared; void *stream; Attribute *attributes; unsigned count; } LaunchConfig;
+enum { PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
 
 int cuLaunchKernelEx(const LaunchConfig *config, void *function, void **params, void **extra) {
-    on_launch(config->grid_and_block, config->stream, params);
+    int is_dependent = 0;
+    for (unsigned i = 0; i < config->count; i++)
+        if (config->attributes[i].id == PROGRAMMATIC_STREAM_SERIALIZATION) is_dependent = config->attributes[i].value[0];
+    on_launch(config->grid_and_block, config->stream, params, is_dependent);
     return 0;
 }
 

@@ -16,12 +16,13 @@ from gpuq import gpus
 from gpuq.core.operand import Operand
 from gpuq.runtime import cuda
 from gpuq.runtime.compiler import compile_launch
-from gpuq.runtime.launches import Const, Descriptor, Multiple
+from gpuq.runtime.launches import Const, Counters, Descriptor, Multiple
 from tests.kernels import sample
 from tests.kernels.test_compile import planned
 
 STREAM = 0x5EED0
 SLOTS = [torch.empty(64, dtype=torch.int8) for _ in range(64)]
+COUNTERS = torch.zeros(1024, dtype=torch.int32)
 
 
 def expected_bytes(arg):
@@ -35,6 +36,8 @@ def expected_bytes(arg):
             return [struct.pack("Q", SLOTS[arg.slot].data_ptr() + arg.offset * arg.dtype.itemsize)]
         case torch.Tensor():
             return [struct.pack("Q", arg.data_ptr())]
+        case Counters():
+            return expected_bytes(COUNTERS)
         case Descriptor():
             return (
                 expected_bytes(arg.base)
@@ -49,17 +52,26 @@ def expected_bytes(arg):
 def check(step, driver, device):
     expected, seen = expected_bytes(step.args), []
 
-    @ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_uint), ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
-    def record(dims, stream, params):
+    @ctypes.CFUNCTYPE(
+        None, ctypes.POINTER(ctypes.c_uint), ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p), ctypes.c_bool
+    )
+    def record(dims, stream, params, is_dependent):
         seen.append(
-            (dims[:4], stream, [ctypes.string_at(params[i], len(part)) for i, part in enumerate(expected)])
+            (
+                dims[:4],
+                stream,
+                is_dependent,
+                [ctypes.string_at(params[i], len(part)) for i, part in enumerate(expected)],
+            )
         )
 
     ctypes.c_void_p.in_dll(driver, "on_launch").value = ctypes.cast(record, ctypes.c_void_p).value
     device.runner([step])(SLOTS)
-    assert seen == [([*step.grid, 32 * step.warps], STREAM, expected)], step.name
+    compiled = compile_launch(step, 90)
+    waits, threads = "griddepcontrol.wait" in compiled.asm["ptx"], 32 * compiled.metadata.num_warps
+    assert seen == [([*step.grid, threads], STREAM, waits, expected)], step.name
     # The compiled kernel takes just these, and two scratch pointers that Triton adds.
-    entry = re.search(r"\.entry \w+\((.*?)\)", compile_launch(step, 90).asm["ptx"], re.S)[1]
+    entry = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.S)[1]
     sizes = [
         int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", entry.replace(".align 64 .b8", ".b64"))
     ]
@@ -80,6 +92,7 @@ def main(folder):
     ):
         device = cuda.Cuda(0, gpus.typical("sm90"))
         device.current_device, device.current_stream = lambda: 0, lambda index: STREAM
+        device.zeros = lambda count: COUNTERS
         device.compile(steps)
         for step in steps:
             check(step, driver, device)

@@ -135,7 +135,7 @@ def test_a_sum_longer_than_the_tensor_cores_hold_is_split():
     x = q(torch.cat([torch.zeros(terms - 1), torch.ones(1)]), dtype=torch.uint8)
     weight = q(torch.cat([torch.zeros(terms - 1), torch.tensor([255])])[None], dtype=torch.uint8)
     result, launches = assert_kernel_matches(gpuq.linear, x, weight)
-    assert result.data.tolist() == [255] and launches[-1].name == "reduce_splits"
+    assert result.data.tolist() == [255] and launches[-1].grid[1] > 1
     with pytest.raises(ValueError, match="could pass int32"):
         gpuq.linear(x, weight, config=Config("gemm", 64, 16, 256))
 

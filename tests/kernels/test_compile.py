@@ -16,11 +16,11 @@ from gpuq.runtime.compiler import compile_launch
 from tests.kernels import sample
 from tests.support import DEVICE, ROOT, random_q, run_python
 
-# On sm100, Triton gives small tiles to the older instruction.
+# On sm90 and sm100, Triton gives small tiles to the older instruction.
 TENSOR_CORE_PTX = {
     80: "mma.sync",
     89: "mma.sync",
-    90: "wgmma.mma_async",
+    90: "wgmma.mma_async|mma.sync",
     100: "tcgen05.mma|mma.sync",
     120: "mma.sync",
 }
@@ -44,6 +44,14 @@ def forms_that_the_interpreter_skips():
     yield lambda: gpuq.add(huge, huge, qparams=x.qparams)
 
 
+def accesses_before_the_wait(ptx):
+    """None if there is no wait. No branch may pass it, so the order of the text is the order in time."""
+    before, wait, _ = re.sub(r"//.*", "", ptx).partition("griddepcontrol.wait")
+    jumps = [label for label in re.findall(r"\bbra\S*\s+(\S+);", before) if f"{label}:" not in before]
+    accesses = re.findall(r"\b(?:ld|ldu|st|atom|red|cp|prefetch|ret|exit)\b[\w.:]*", before)
+    return sorted({a for a in accesses + jumps if ".param" not in a}) if wait else None
+
+
 def compile_sample(capability):
     steps = planned([*sample.calls("cpu", capability), *forms_that_the_interpreter_skips()], capability)
     report = []
@@ -59,6 +67,7 @@ def compile_sample(capability):
                     r"\b(?:div\.(?:approx|full)|rcp\.approx|(?:div|fma|mul|add)\S*\.ftz)\S*", ptx
                 ),
                 "shared": compiled.metadata.shared,
+                "early": accesses_before_the_wait(ptx),
             }
         )
     print(json.dumps(report))
@@ -73,6 +82,12 @@ def test_every_kernel_compiles(capability):
         assert kernel["uses_tensor_cores"] == (kernel["multiplies"] > 0), kernel
         assert not kernel["inexact"], kernel
         assert kernel["shared"] <= gpus.typical(f"sm{capability}").shared_memory, kernel
+        if capability < 90:
+            assert kernel["early"] is None, kernel
+        elif kernel["name"].startswith("conv_gemm") or "chain" in kernel["name"]:
+            assert kernel["early"] == ["prefetch.global.L2"], kernel
+        else:
+            assert not kernel["early"], kernel
     assert {kernel["name"] for kernel in report} >= launched_kernels() - (
         {"conv_tma"} if capability < 90 else set()
     )

@@ -156,7 +156,7 @@ def test_linear(rng):
     ("weight_shape", "groups", "config", "kernels"),
     [
         ((64, 64, 3, 3), 1, Config("gemm", 64, 64, 64), ["conv_gemm"]),
-        ((64, 64, 3, 3), 1, Config("gemm", 64, 32, 64, split_k=3), ["conv_gemm", "reduce_splits"]),
+        ((64, 64, 3, 3), 1, Config("gemm", 64, 32, 64, split_k=3), ["conv_gemm"]),
         ((64, 64, 3, 3), 1, Config("tma", 64, 64, 64), ["conv_tma"]),
         ((64, 64, 1, 1), 1, Config("gemm", 64, 64, 32, persistent=True), ["conv_gemm_persistent"]),
         ((64, 1, 3, 3), 64, None, ["conv_depthwise"]),

@@ -4,7 +4,7 @@ The estimate comes from traffic, waves and occupancy. Its constants are publishe
 counts of machine instructions. They have not been fitted to timings.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import hypot, prod
 
@@ -13,7 +13,7 @@ from gpuq.gpus import Gpu
 from gpuq.ops.conv.chain import DenseChain, DepthwiseChain
 from gpuq.ops.conv.depthwise import Depthwise
 from gpuq.ops.conv.gemm import Gemm, PersistentGemm
-from gpuq.ops.conv.kernel import Kernel
+from gpuq.ops.conv.kernel import LOAD_LATENCY_SECONDS, Kernel
 from gpuq.ops.conv.layer import Layer
 from gpuq.ops.conv.tma import Tma
 from gpuq.runtime.launches import cdiv, power_of_two
@@ -30,7 +30,6 @@ KERNELS: dict[str, type[Kernel]] = {
 SEPARATE = Config("separate", 1, 1, 1, 1, 1)
 
 LAUNCH_SECONDS = 2.0e-6
-LOAD_LATENCY_SECONDS = 0.5e-6
 L2_OVER_MEMORY_BANDWIDTH = 8 / 3
 # Four warps issue in each clock.
 INSTRUCTIONS_PER_SECOND = 4 * 32 * 1.7e9
@@ -81,6 +80,15 @@ class Choices:
     def ranked(self, gpu: Gpu) -> tuple[Config, ...]:
         return _ranked(Choices(self.layer.typical()), gpu)
 
+    def idles_the_card(self, gpu: Gpu) -> bool:
+        """Whether a chain's tiles, which hold all channels, leave idle what a plain layer would fill."""
+
+        def fills(layer: Layer) -> bool:
+            return any(kernel_for(layer, c, gpu).fills_the_card for c in Choices(layer).ranked(gpu)[:1])
+
+        layer = self.layer
+        return bool(layer.links) and not fills(layer) and fills(replace(layer, links=(), stored=True))
+
     def seconds(self, config: Config, gpu: Gpu) -> float:
         kernel = kernel_for(self.layer, config, gpu)
         per_processor, cost = cdiv(kernel.tiles, gpu.processors), kernel.tile_cost()
@@ -94,12 +102,17 @@ class Choices:
         limits = [_traffic(self.layer, config) / gpu.bandwidth, waves * alone]
         limits += [per_processor * part for part in (cost.tensor_seconds, issue, from_l2)]
         # The largest limit rules, but the overlap is never perfect.
-        return LAUNCH_SECONDS * (1 + (config.split_k > 1)) + sum(limit**5 for limit in limits) ** (1 / 5)
+        return LAUNCH_SECONDS + kernel.serial_seconds + sum(limit**5 for limit in limits) ** (1 / 5)
 
 
 @lru_cache(maxsize=1024)
 def _ranked(choices: Choices, gpu: Gpu) -> tuple[Config, ...]:
-    return tuple(sorted(choices.candidates(gpu), key=lambda config: choices.seconds(config, gpu)))
+    """Those that leave most of the card idle come last."""
+
+    def rank(config: Config) -> tuple[bool, float]:
+        return not kernel_for(choices.layer, config, gpu).fills_the_card, choices.seconds(config, gpu)
+
+    return tuple(sorted(choices.candidates(gpu), key=rank))
 
 
 def _traffic(layer: Layer, config: Config) -> int:

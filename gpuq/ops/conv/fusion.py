@@ -80,7 +80,8 @@ def _seconds(call: Call, gpu: Gpu) -> float:
         batch = call.spec.shape[0]
         return LAUNCH_SECONDS + call.spec.bytes * nearest_batch(batch) / batch / gpu.bandwidth
     typical = Choices(call.spec.layers[0].typical())  # type: ignore[attr-defined]
-    if not typical.ranked(gpu) or tables.lookup(gpu, typical.key)[:1] == [SEPARATE]:
+    is_vetoed = tables.lookup(gpu, typical.key)[:1] == [SEPARATE]
+    if is_vetoed or not typical.ranked(gpu) or typical.idles_the_card(gpu):
         return inf
     return typical.seconds(typical.ranked(gpu)[0], gpu)
 

@@ -14,10 +14,17 @@ from gpuq.gpus import Gpu
 from gpuq.kernels import INTERPRETED
 from gpuq.kernels import gemm as kernels
 from gpuq.ops.conv import weights
-from gpuq.ops.conv.kernel import INSTRUCTIONS_PER_BLOCK_THREAD, Kernel, Rules, Tensors, TileCost
+from gpuq.ops.conv.kernel import (
+    INSTRUCTIONS_PER_BLOCK_THREAD,
+    LOAD_LATENCY_SECONDS,
+    Kernel,
+    Rules,
+    Tensors,
+    TileCost,
+)
 from gpuq.ops.conv.layer import Layer
 from gpuq.ops.shared.pixels import row_pitch
-from gpuq.runtime.launches import Const, cdiv, index_type, launch, power_of_two
+from gpuq.runtime.launches import Const, Counters, cdiv, index_type, launch, power_of_two
 from gpuq.runtime.plan import Builder
 
 # The tensor cores saturate, so no block may add up more int8 products than int32 always holds.
@@ -26,6 +33,8 @@ _LONGEST_SUM = 2**17 - 1
 _UNROLLED_STEPS = 4
 # For each input, counted as they run on sm90.
 _GATE_INSTRUCTIONS = 12
+# A processor takes 64 bytes a clock from L2.
+_BYTES_PER_SECOND_OF_A_BLOCK = 64 * 1.7e9
 
 
 def tile_shapes(layer: Layer) -> Iterator[Config]:
@@ -43,9 +52,19 @@ def tile_shapes(layer: Layer) -> Iterator[Config]:
         yield Config("gemm", block_m, block_n, block_k, warps, split_k=split)
 
 
+def _with_short_tiles(layer: Layer, gpu: Gpu) -> Iterator[Config]:
+    """Where 64 rows leave processors idle, fewer may be worth the older instruction."""
+    for config in tile_shapes(layer):
+        yield config
+        if config.block_m == 64 and config.block_n <= 64 and Gemm(layer, config, gpu).tiles < gpu.processors:
+            for rows in (16, 32):  # a warp takes 16x16 outputs at least
+                yield replace(config, block_m=rows, warps=min(rows * config.block_n // 256, 4))
+
+
 def tensor_seconds(rows: int, columns: int, depth: int, gpu: Gpu) -> float:
-    """Of one processor. Few columns do not amortize the 64 rows that each instruction reads."""
-    return 2 * rows * columns * depth * gpu.processors / gpu.int8_rate * max(1, 0.3 + 32 / columns)
+    """Of one processor. A narrow or short tile does not amortize the operands that it reads."""
+    operands = max(1, 0.3 + 32 / columns) + (32 / rows if rows < 64 else 0)
+    return 2 * rows * columns * depth * gpu.processors / gpu.int8_rate * operands
 
 
 def shortcut_kernel(layer: Layer, config: Config, gpu: Gpu) -> "Gemm | None":
@@ -174,7 +193,7 @@ class TensorCoreKernel(Kernel):
 class Gemm(TensorCoreKernel):
     @classmethod
     def candidates(cls, layer: Layer, gpu: Gpu) -> Iterator[Config]:
-        for config in tile_shapes(layer):
+        for config in _with_short_tiles(layer, gpu):
             kernel = cls(layer, config, gpu)
             for stages in {min(kernel.steps, stages) for stages in (3, 4)}:
                 yield replace(config, stages=stages)
@@ -208,6 +227,14 @@ class Gemm(TensorCoreKernel):
             else super().shared_memory
         )
 
+    @property
+    def serial_seconds(self) -> float:
+        """A split sum's stores drain, its counter answers, and one block loads all the parts."""
+        splits, rows = self.config.split_k, min(self.config.block_m, self.layer.pixels)
+        loads = cdiv(splits, kernels.PARTS_AT_ONCE.value)
+        parts = 4 * splits * rows * self.config.block_n
+        return ((2 + loads) * LOAD_LATENCY_SECONDS + parts / _BYTES_PER_SECOND_OF_A_BLOCK) * (splits > 1)
+
     def tile_cost(self) -> TileCost:
         if self.shortcut is None:
             return super().tile_cost()
@@ -229,28 +256,12 @@ class Gemm(TensorCoreKernel):
                 kernels.conv_gemm,
                 [self.column_tiles * self.row_tiles, splits],
                 weight_zero_points=zero_points,
-                partial_sums=partial_sums,
+                split=partial_sums and kernels.Split(partial_sums, Counters(self.tiles // splits)),
                 scatter=layer.phase and kernels.Scatter(tensors.args.out.shape[2:], *layer.phase),
                 **shortcut_arguments(self.shortcut, tensors.shortcut, builder),
                 **arguments,
             )
         )
-        if partial_sums is not None:
-            builder.add(
-                launch(
-                    kernels.reduce_splits,
-                    [cdiv(layer.pixels, 8), cdiv(layer.channels, 128)],
-                    warps=2,
-                    partial_sums=partial_sums,
-                    epilogue=tensors.args,
-                    pixels=layer.pixels,
-                    E=tensors.epilogue,
-                    SPLITS=splits,
-                    BLOCK_M=8,
-                    BLOCK_N=128,
-                    INDEX=arguments["G"].index_type,
-                )
-            )
 
     def gemm_arguments(
         self, tensors: Tensors, builder: Builder, partial_sums: Operand | None = None

@@ -19,6 +19,7 @@ Rules = Iterator[tuple[str, bool]]
 
 # Thread instructions, counted in the machine code for sm90.
 INSTRUCTIONS_PER_BLOCK_THREAD = 150
+LOAD_LATENCY_SECONDS = 0.5e-6
 
 
 class TileCost(NamedTuple):
@@ -85,6 +86,15 @@ class Kernel(ABC):
     def is_efficient(self) -> bool:
         """False for a candidate that serves only where there is no other."""
         return True
+
+    @property
+    def serial_seconds(self) -> float:
+        """Of work at the end, which nothing overlaps."""
+        return 0
+
+    @property
+    def fills_the_card(self) -> bool:
+        return 2 * self.tiles >= self.gpu.processors
 
     @property
     def row_tiles(self) -> int:
