@@ -48,7 +48,7 @@ from gpuq.quant import QParams, QTensor
 
 if TYPE_CHECKING:
     from gpuq import nn, ranges
-    from gpuq.graph.capture import capture
+    from gpuq.graph.capture import capture, warm_up
     from gpuq.graph.storage import save
     from gpuq.importers.files import load
     from gpuq.quantizer.api import quantize_model
@@ -61,6 +61,7 @@ _LATER = {
     "quantize_model": "gpuq.quantizer.api",
     "save": "gpuq.graph.storage",
     "tune": "gpuq.tuning.api",
+    "warm_up": "gpuq.graph.capture",
 }
 
 
