@@ -12,8 +12,8 @@ _TEXT = re.compile(
 class Config:
     """One block computes `block_m` pixels by `block_n` output channels.
 
-    kernel: "gemm" (loads by pointer), "tma" (loads by tensor descriptor) or "depthwise". A model's fused
-        layers also run on "chain" and "depthwise_chain".
+    kernel: "gemm" (loads by pointer), "tma" (loads by tensor descriptor), "float_gemm" (quantizes as it
+        loads) or "depthwise". A model's fused layers also run on "chain" and "depthwise_chain".
     block_k: the inputs summed per step. For "depthwise", the rows of outputs that share their loads.
     columns: for "depthwise", the columns of outputs that share their loads.
     split_k: how many blocks share each sum.

@@ -6,7 +6,17 @@ import triton
 import triton.language as tl
 
 from gpuq.kernels import formulas
-from gpuq.kernels.arithmetic import centered, clip, divide, fma, read, round_whole, scale_down, scale_fixed
+from gpuq.kernels.arithmetic import (
+    centered,
+    clip,
+    divide,
+    fma,
+    narrow,
+    read,
+    round_whole,
+    scale_down,
+    scale_fixed,
+)
 from gpuq.kernels.folding import MULTIPLIER, MULTIPLIER_2, OFFSET, RESIDUAL_RATIO, SIX
 from gpuq.kernels.rounding import (
     Output,
@@ -43,6 +53,7 @@ class Epilogue(NamedTuple):
     follower_options: formulas.Options | None = None
     comes_first: bool = True  # among an add's terms. The other one is loaded as a residual is
     slope_per_channel: bool = False
+    float_result: bool = False  # its scale is 1, and it is not rounded to whole steps
 
 
 class EpilogueArgs(NamedTuple):
@@ -139,7 +150,11 @@ def round_tile(
         else:
             steps = result.to(tl.float32) * factor
         if E.has_residual:
-            if E.rounding is None:
+            if residual.dtype.is_floating():
+                shortcut = residual.to(tl.float32)
+                if not E.float_result:
+                    shortcut *= c.residual_ratio
+            elif E.rounding is None:
                 shortcut = centered(residual, c.residual_zero_point).to(tl.float32) * c.residual_ratio
             else:
                 shortcut = scaled_bytes(
@@ -155,9 +170,13 @@ def round_tile(
             steps = fma(
                 activate(steps, y.scale, y.slope, E.activation), args.gain, divide(args.shift, y.scale)
             )
+        elif E.float_result:
+            steps = activate(steps, y.scale, y.slope, E.activation)
         if E.late_residual:
             steps += shortcut
-        if E.rounding is not None:
+        if E.float_result:
+            result = narrow(steps, E.dtype)
+        elif E.rounding is not None:
             result = finish_packed(steps, y, activation, E.rounding, E.dtype)
         else:
             result = finish(steps, y, activation)

@@ -18,6 +18,7 @@ from gpuq.kernels.epilogue import (
     round_tile,
     store_tile,
 )
+from gpuq.kernels.float_input import FloatInput, quantized
 from gpuq.kernels.folding import PADDING
 from gpuq.kernels.gate import Gate, gated
 from gpuq.kernels.window import corner_of, locate, ravel, tap_shifts, unravel
@@ -62,6 +63,7 @@ class Operands(NamedTuple):
     in_size: tl.tuple
     steps: tl.tensor  # `Gemm.steps`, which is compiled in only if the loop is to be unrolled
     gate: Gate | None
+    float_input: FloatInput | None = None
 
 
 class Split(NamedTuple):
@@ -348,6 +350,8 @@ def _inputs(
     if G.splits * G.steps * G.block_k > S.taps * G.depth:
         inside = inside & (first_k + lane < S.taps * G.depth)
     inputs = tl.load(pointers, inside, other=0)
+    if operands.float_input is not None:
+        inputs = quantized(inputs, operands.float_input)
     if operands.gate is not None:
         inputs = gated(inputs, operands.gate, image, first_k + lane, inside, E.rounding is not None)
     return signed(inputs)

@@ -133,9 +133,15 @@ def bounds(y: Output, ACTIVATION: tl.constexpr, TIES: tl.constexpr) -> tuple[tl.
 
 
 @triton.jit
+def rounded_bits(value: tl.tensor) -> tl.tensor:
+    """An int32 whose low byte is the small float `value`, rounded."""
+    return (value + _ROUNDER).to(tl.int32, bitcast=True)
+
+
+@triton.jit
 def low_byte(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """An int32 whose low byte is the float `value`, clipped and rounded."""
-    return (clip(value, low.to(tl.float32), high.to(tl.float32)) + _ROUNDER).to(tl.int32, bitcast=True)
+    return rounded_bits(clip(value, low.to(tl.float32), high.to(tl.float32)))
 
 
 @triton.jit
@@ -143,7 +149,7 @@ def round_steps(steps: tl.tensor, y: Output, ACTIVATION: tl.constexpr) -> tl.ten
     """Bound and round floats that need no curve."""
     low, high = bounds(y, ACTIVATION, "half_even")
     # The bits of positive floats are ordered as the floats are, and sm90 adds and bounds them in one step.
-    bits = (at_least(steps, (low - y.zero_point).to(tl.float32)) + _ROUNDER).to(tl.int32, bitcast=True)
+    bits = rounded_bits(at_least(steps, (low - y.zero_point).to(tl.float32)))
     return tl.minimum(bits + (y.zero_point - _ROUNDER_BITS), high)
 
 

@@ -18,6 +18,7 @@ _BIAS_STEPS = 2.0**30
 _ASSUMED_INPUT_SCALE = 2.0**-10
 # The scale of a channel that is all zeros. Its product with any usual scale is still a normal float32.
 _LEAST_SCALE = 2.0**-60
+_OTHER_ROUNDINGS = ("tflite", "xnnpack")
 
 
 class Weighted(Module):
@@ -26,15 +27,16 @@ class Weighted(Module):
     `input_qparams` quantizes a float input, and narrows the check for sums that can overflow.
     """
 
-    function: ClassVar[Callable[..., QTensor]]
+    function: ClassVar[Callable[..., Any]]
     twin: ClassVar[type[torch.nn.Module]]
     weight_dims: ClassVar[int]
     geometry: ClassVar[tuple[str, ...]] = ()
     transposed: ClassVar[bool] = False
     groups = 1
     slope: torch.Tensor | None = None
+    dtype: torch.dtype | None = None
 
-    def __init_subclass__(cls, function: Callable[..., QTensor] | None = None, rank: int = 0) -> None:
+    def __init_subclass__(cls, function: Callable[..., Any] | None = None, rank: int = 0) -> None:
         super().__init_subclass__()
         if function is not None:
             cls.function, cls.twin, cls.weight_dims = function, getattr(torch.nn, cls.__name__), rank + 2
@@ -45,6 +47,7 @@ class Weighted(Module):
         bias: torch.Tensor | None = None,
         *,
         qparams: QParams | None = None,
+        dtype: torch.dtype | None = None,
         activation: Any = None,
         slope: torch.Tensor | None = None,
         clamp: tuple[int, int] | None = None,
@@ -53,7 +56,7 @@ class Weighted(Module):
         config: Config | None = None,
     ) -> None:
         super().__init__()
-        self.qparams, self.input_qparams = qparams, input_qparams
+        self.qparams, self.dtype, self.input_qparams = qparams, dtype, input_qparams
         self.activation, self.clamp, self.numerics, self.config = activation, clamp, numerics, config
         self.slope = None if slope is None else as_torch(slope).detach().clone()
         self.packed = self._pack(weight, bias, input_qparams)
@@ -108,13 +111,28 @@ class Weighted(Module):
         packed = state["packed"]
         return state | {"packed": self._pack(packed.weight, packed.bias, state.get("input_qparams"))}
 
-    def forward(self, x: Any, residual: QTensor | None = None, *, out: Any = None) -> QTensor:
-        if self.input_qparams is not None and not isinstance(x, QTensor):
-            x = quantize(x, self.input_qparams, numerics=self.numerics.partition(":")[0])
+    def forward(self, x: Any, residual: Any = None, *, out: Any = None) -> Any:
+        # The functions quantize as "onnx" does.
+        if (
+            self.input_qparams is not None
+            and not isinstance(x, QTensor)
+            and self.numerics in _OTHER_ROUNDINGS
+        ):
+            x = quantize(x, self.input_qparams, numerics=self.numerics)
         return self._run(x, residual=residual, out=out)
 
-    def _run(self, x: Any, **options: Any) -> QTensor:
-        for name in (*self.geometry, "qparams", "activation", "slope", "clamp", "numerics", "config"):
+    def _run(self, x: Any, **options: Any) -> Any:
+        options["input_qparams"] = None if isinstance(x, QTensor) else self.input_qparams
+        for name in (
+            *self.geometry,
+            "qparams",
+            "dtype",
+            "activation",
+            "slope",
+            "clamp",
+            "numerics",
+            "config",
+        ):
             options[name] = getattr(self, name)
         return type(self).function(x, self.packed, **options)
 
@@ -153,9 +171,8 @@ class Conv(Weighted):
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
         self.input_dilation = input_dilation
 
-    def forward(self, x: Any, residual: QTensor | None = None, *, out: Any = None) -> QTensor:
-        q = None if isinstance(x, QTensor) else self.input_qparams  # the kernel quantizes as it reads
-        return self._run(x, residual=residual, out=out, input_dilation=self.input_dilation, input_qparams=q)
+    def forward(self, x: Any, residual: Any = None, *, out: Any = None) -> Any:
+        return self._run(x, residual=residual, out=out, input_dilation=self.input_dilation)
 
 
 class ConvTranspose(Weighted):

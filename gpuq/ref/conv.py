@@ -1,11 +1,14 @@
-"""Convolution and linear layers: exact sums, then one rounding."""
+"""Convolution and linear layers: exact sums, then one rounding.
+
+A residual may be a float array. If `y` has a float type, its scale is 1 and the result is not rounded.
+"""
 
 from itertools import islice, product
 
 import numpy as np
 
 from gpuq.ref.arithmetic import fma, round_half_away, scale_by
-from gpuq.ref.epilogue import Finish, limit, round_and_limit
+from gpuq.ref.epilogue import Finish, limit, round_and_limit, unrounded
 from gpuq.ref.values import Array, Params, Quantized
 from gpuq.ref.window import Window, taps
 
@@ -19,7 +22,7 @@ def conv(
     x: Quantized,
     weight: Quantized,
     bias: Array | None,
-    residual: Quantized | None,
+    residual: Quantized | Array | None,
     y: Params | None,
     size: tuple[int, ...],
     window: Window,
@@ -53,7 +56,7 @@ def conv_transpose(
     x: Quantized,
     weight: Quantized,
     bias: Array | None,
-    residual: Quantized | None,
+    residual: Quantized | Array | None,
     y: Params | None,
     size: tuple[int, ...],
     window: Window,
@@ -84,7 +87,7 @@ def linear(
     x: Quantized,
     weight: Quantized,
     bias: Array | None,
-    residual: Quantized | None,
+    residual: Quantized | Array | None,
     y: Params | None,
     finish: Finish,
     numerics: str,
@@ -118,7 +121,7 @@ def _requantize(
     x: Quantized,
     weight: Quantized,
     bias: Array | None,
-    residual: Quantized | None,
+    residual: Quantized | Array | None,
     y: Params | None,
     finish: Finish,
     numerics: str,
@@ -142,7 +145,8 @@ def _requantize(
         sums = sums + bias.astype(np.int32)
     if y is None:
         return sums
-    if numerics == "tflite" and residual is None and not finish.curved:
+    is_float = y.dtype.kind == "f"
+    if numerics == "tflite" and not is_float and residual is None and not finish.curved:
         multiplier = x_scale.astype(np.float64) * weight_scale / y.scale
         whole = round_half_away(sums * multiplier) if dense else scale_by(sums, multiplier)
         return limit(whole, y, finish, numerics)
@@ -150,5 +154,10 @@ def _requantize(
         steps = sums.astype(np.float32) * (sum_scale / y.scale)
     else:
         steps = fma(sums.astype(np.float32), sum_scale / y.scale, float_bias / y.scale)
-    shortcut = None if residual is None else residual.centered(np.float32) * (residual.scale / y.scale)
-    return round_and_limit(steps, y, finish, shortcut)
+    if isinstance(residual, Quantized):
+        residual = residual.centered(np.float32) * (residual.scale / y.scale)
+    elif residual is not None:
+        residual = residual.astype(np.float32) * (1 / y.scale)
+    if is_float:
+        return unrounded(steps, y.scale, finish, residual)
+    return round_and_limit(steps, y, finish, residual)

@@ -61,20 +61,25 @@ def _polynomial(x: Array, coefficients: tuple[float, ...]) -> Array:
     return value
 
 
+def _clip(x: Array, low: Any, high: Any) -> Array:
+    """NaN gives `low`."""
+    return np.fmin(np.fmax(x, low), high)
+
+
 def sigmoid(x: Array) -> Array:
-    x = np.clip(x, -18, 18)
+    x = _clip(x, -18, 18)
     square = x * x
     return np.clip(_polynomial(square, _NUMERATOR) * x / _polynomial(square, _DENOMINATOR) + 0.5, 0, 1)
 
 
 def hardsigmoid(x: Array) -> Array:
-    return np.clip(x * np.float32(1 / 6) + 0.5, 0, 1)
+    return _clip(x * np.float32(1 / 6) + 0.5, 0, 1)
 
 
 def relu_less_tail(steps: Array, unit: Array, reach: int, tail: tuple[float, ...]) -> Array:
     """`relu(x) - |x| * p**4`, where the polynomial `p` falls to 0 at `|x| = reach`. It needs no division."""
     size = np.abs(steps)
-    near = np.fmin(np.fmax(fma(size, unit * np.float32(-1 / reach), np.float32(1)), 0), 1)
+    near = _clip(fma(size, unit * np.float32(-1 / reach), np.float32(1)), 0, 1)
     root = _polynomial(near, tail) * near
     square = root * root
     return fma(-size, square * square, np.fmax(steps, 0))
@@ -112,14 +117,21 @@ def limit(whole: Array, y: Params, finish: Finish, numerics: str = "onnx") -> Ar
     return np.clip(stored, *finish.clamp) if finish.clamp else stored
 
 
-def round_and_limit(steps: Array, y: Params, finish: Finish, residual: Array | None = None) -> Array:
-    """The activation, then the one rounding, of float32 values in steps of the output's scale."""
+def unrounded(steps: Array, unit: Array, finish: Finish, residual: Array | None) -> Array:
+    """The residual, the activation and the gain, on float32 values in steps of `unit`."""
     if residual is not None and not finish.late_residual:
         steps, residual = steps + residual, None
-    steps = curve(steps, y.scale, finish)
+    steps = curve(steps, unit, finish)
+    if finish.activation in CLIPS:
+        steps = _clip(steps, 0, np.inf if finish.activation == "relu" else 6 / unit)
     if finish.post_affine is not None:
-        if finish.activation in CLIPS:
-            steps = np.clip(steps, 0, np.inf if finish.activation == "relu" else 6 / y.scale)
         gain, offset = np.array(finish.post_affine, np.float32)
-        steps, finish = fma(steps, gain, offset / y.scale), Finish(clamp=finish.clamp)
-    return limit(np.rint(steps if residual is None else steps + residual), y, finish)
+        steps = fma(steps, gain, offset / unit)
+    return steps if residual is None else steps + residual
+
+
+def round_and_limit(steps: Array, y: Params, finish: Finish, residual: Array | None = None) -> Array:
+    """The activation, then the one rounding, of float32 values in steps of the output's scale."""
+    if finish.post_affine is not None:
+        return limit(np.rint(unrounded(steps, y.scale, finish, residual)), y, Finish(clamp=finish.clamp))
+    return limit(np.rint(curve(steps if residual is None else steps + residual, y.scale, finish)), y, finish)

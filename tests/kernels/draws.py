@@ -14,6 +14,7 @@ from tests.support import DEVICE, random_q
 SHARE, SEED = 1.0, 0
 
 BYTES = (torch.int8, torch.uint8)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 NUMERICS = ("onnx", "tflite", "xnnpack")
 # Powers of two expose tie rules, and decimals the order of operations.
 SCALES = (0.5, 0.25, 0.125, 0.03125, 0.03, 0.1, 0.07, 0.2)
@@ -100,9 +101,8 @@ def floats(rng, shape, spread=1.0):
 
 def prelu(rng, channels):
     """The keywords for a PReLU."""
-    slope = floats(rng, rng.choice([1, channels, channels]))
-    dtype = rng.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
-    return {"activation": "prelu", "slope": laid_out(rng, slope.to(dtype))}
+    slope = floats(rng, rng.choice([1, channels, channels])).to(rng.choice(FLOATS))
+    return {"activation": "prelu", "slope": laid_out(rng, slope)}
 
 
 def finish(rng, dtype):

@@ -36,6 +36,9 @@ def calls(device, capability):
     yield conv(x, 16, 64, 1, 1, bias=torch.linspace(-1, 1, 16, device=device), **terms)
     yield conv(x, 64, 64, 1, 1, residual=x, late_residual=True, activation="silu")
     yield conv(x, 48, 64, 3, 3, activation="prelu", slope=torch.linspace(-1, 1, 48, device=device))
+    floats = {"qparams": None, "dtype": torch.float16, "residual": gpuq.dequantize(x, torch.bfloat16)}
+    on_load = {"input_qparams": unsigned, "config": Config("float_gemm", 64, 64, 64)}
+    yield conv(gpuq.dequantize(x, torch.float16), 64, 64, 3, 3, **floats, **on_load)
     if capability >= 90:
         yield conv(x, 80, 64, 3, 3, config=Config("tma", 64, 64, 64))
     run_time = QParams(torch.tensor(0.5, device=device), torch.tensor(3, dtype=torch.int32, device=device))

@@ -42,11 +42,16 @@ def check_layer(rng, function, x, weight_shape, channels, *geometry, weight_axis
         keywords |= {"qparams": y, "numerics": rng.choice(draws.NUMERICS), **draws.finish(rng, y.dtype)}
         if rng.random() < 0.2:
             keywords |= draws.prelu(rng, channels)
+        if rng.random() < 0.2:
+            keywords |= {"qparams": None, "clamp": None, "dtype": rng.choice(draws.FLOATS)}
         if rng.random() < 0.3:
             with gpuq.use_reference():
                 shape = function(*args, **keywords).shape
             residual = draws.qparams(rng, times=times / 2, channels=channels, axis=out_axis)
             keywords["residual"] = draws.tensor(rng, shape, residual)
+            if rng.random() < 0.4:
+                floats = draws.floats(rng, shape, 4 * times).to(rng.choice(draws.FLOATS))
+                keywords["residual"] = draws.laid_out(rng, floats)
     configs = legal_configs(function, *args, **keywords)
     kinds = sorted({(c.kernel, c.persistent, c.split_k > 1) for c in configs})
     if kinds and rng.random() < 0.8:

@@ -32,10 +32,10 @@ def _link_rules(layer: Layer) -> Rules:
     yield "a chain needs layers to follow", bool(layer.links)
     yield (
         "a chain's first layer has no shortcut, and a rounded result",
-        layer.shortcut is None and layer.epilogue != "exact",
+        layer.shortcut is None and layer.ends_in_bytes,
     )
     for link in layer.links:
-        plain = link.pointwise and link.groups == 1 and link.staging == "none" and link.epilogue != "exact"
+        plain = link.pointwise and link.groups == 1 and link.staging == "none" and link.ends_in_bytes
         yield "a chain goes on through dense 1x1 layers", plain
         yield "a chain needs weights without a zero point", not link.weight_zero_points
 

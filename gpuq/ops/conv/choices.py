@@ -12,6 +12,7 @@ from gpuq.core.config import Config
 from gpuq.gpus import Gpu
 from gpuq.ops.conv.chain import DenseChain, DepthwiseChain
 from gpuq.ops.conv.depthwise import Depthwise
+from gpuq.ops.conv.float_gemm import FloatGemm
 from gpuq.ops.conv.gemm import Gemm, PersistentGemm
 from gpuq.ops.conv.kernel import LOAD_LATENCY_SECONDS, Kernel
 from gpuq.ops.conv.layer import Layer
@@ -21,6 +22,7 @@ from gpuq.runtime.launches import cdiv, power_of_two
 KERNELS: dict[str, type[Kernel]] = {
     "gemm": Gemm,
     "gemm persistent": PersistentGemm,
+    "float_gemm": FloatGemm,
     "tma": Tma,
     "depthwise": Depthwise,
     "chain": DenseChain,
@@ -99,10 +101,15 @@ class Choices:
         busy = max(parts) + min(parts) * min(4 / config.warps, 1)
         alone = hypot(busy, cost.waits * LOAD_LATENCY_SECONDS)
         waves = cdiv(per_processor, min(kernel.resident_blocks, per_processor))
-        limits = [_traffic(self.layer, config) / gpu.bandwidth, waves * alone]
+        # Float inputs take more bytes, in this kernel or else in a pass that quantizes them.
+        floats, inputs = self.layer.float_itemsize, self.layer.inputs
+        more_bytes = inputs * (floats - 1) if kernel.reads_floats else 0
+        is_staged = floats and not kernel.reads_floats
+        staging = LAUNCH_SECONDS + inputs * (floats + 1) / gpu.bandwidth if is_staged else 0
+        limits = [(_traffic(self.layer, config) + more_bytes) / gpu.bandwidth, waves * alone]
         limits += [per_processor * part for part in (cost.tensor_seconds, issue, from_l2)]
         # The largest limit rules, but the overlap is never perfect.
-        return LAUNCH_SECONDS + kernel.serial_seconds + sum(limit**5 for limit in limits) ** (1 / 5)
+        return staging + LAUNCH_SECONDS + kernel.serial_seconds + sum(limit**5 for limit in limits) ** (1 / 5)
 
 
 @lru_cache(maxsize=1024)
@@ -127,6 +134,6 @@ def _traffic(layer: Layer, config: Config) -> int:
 
 def _own_traffic(layer: Layer) -> int:
     """All but that of its input."""
-    per_output = (4 if layer.epilogue == "exact" else layer.stored) + layer.has_residual
+    per_output = layer.bytes_per_output
     shortcut = layer.shortcut.k * (layer.pixels + layer.channels) if layer.shortcut else 0
     return layer.channels * (layer.k + layer.pixels * per_output) + shortcut

@@ -29,15 +29,21 @@ if TYPE_CHECKING:
 
 # A weight keeps the constants of this many parameter sets. Calls with further sets fold each time.
 _MOST_KEPT = 64
-_UNUSED = Params(1.0, 0, torch.int32, None, ())
-_TYPES = {torch.int8: tl.int8, torch.uint8: tl.uint8, torch.int32: tl.int32}
+_TYPES = {
+    torch.int8: tl.int8,
+    torch.uint8: tl.uint8,
+    torch.int32: tl.int32,
+    torch.float32: tl.float32,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+}
 
 
 def epilogue_of(
     stage: Stage, layer: Layer, out: Operand | None, residual: Operand | None, builder: Builder
 ) -> tuple[EpilogueArgs, Epilogue]:
     spec, after = stage.conv, stage.after
-    y, r = spec.y or _UNUSED, _residual(spec)
+    y, r = spec.result_params, spec.residual_params
     low, high, slope = limits(y, spec.finish)
     gain, shift = spec.finish.post_affine or (None, None)
     epilogue = Epilogue(
@@ -61,6 +67,7 @@ def epilogue_of(
         after.formula_options if isinstance(after, Add) else None,
         stage.comes_first,
         varies(spec.slope),
+        spec.dtype.is_floating_point,
     )
     folded = _folded(spec, layer, builder)
     args = EpilogueArgs(
@@ -100,10 +107,11 @@ def _follower_values(after: Add | Lookup | None) -> tuple[Any, ...] | None:
 
 def rounding(spec: "Weighted", gpu: Gpu) -> Rounding | None:
     """sm80 has no instruction that rounds and packs, and the interpreter no inline PTX."""
-    if spec.formula != "float32" or gpu.capability == 80 or INTERPRETED:
+    if spec.y is None or spec.formula != "float32" or gpu.capability == 80 or INTERPRETED:
         return None
     y, finish, (lowest, highest) = spec.y, spec.finish, RANGES[spec.dtype]
-    params = (spec.x.params, spec.weight.params, y, *([spec.residual.params] if spec.residual else []))
+    r = spec.residual.params if spec.residual else None  # a float residual has none
+    params = (spec.x.params, spec.weight.params, y, *([r] if r else []))
     if any(each.constants is None for each in params):
         return Rounding("any", True, True, False)
     scales, zero_points = y.values()
@@ -112,26 +120,20 @@ def rounding(spec: "Weighted", gpu: Gpu) -> Rounding | None:
     activation = finish.activation if finish.post_affine is None else None
     # Only an infinite value can become NaN, and a float bias can be as large as it likes.
     tame = all(s.min() > 2.0**-30 and s.max() < 2.0**30 for s, _ in map(Params.values, params))
-    finite = (
-        tame and not (spec.float_bias and finish.curved) and finish.post_affine is None and not spec.slope
-    )
+    any_floats = spec.slope or (spec.residual and not r) or finish.post_affine is not None
+    finite = tame and not (spec.float_bias and finish.curved) and not any_floats
     six_fits = (
         activation in CLIPS[1:] and (zero_points + 6 / scales.astype(np.float64)).min() < highest - 0.25
     )
     bounded_low = low > lowest or not finite or (activation in CLIPS and zero_point != "lowest")
-    r = spec.residual.params if spec.residual else None
     residual_is_positive = tame and r is not None and bool((r.values()[1] == RANGES[r.dtype][0]).all())
     return Rounding(zero_point, bounded_low, bool(high < highest or six_fits), residual_is_positive)
-
-
-def _residual(spec: "Weighted") -> Params:
-    return spec.residual.params if spec.residual else _UNUSED
 
 
 def _folded(spec: "Weighted", layer: Layer, builder: Builder) -> Operand | torch.Tensor:
     """Constants are folded once. Parameters that a call can change are folded by a launch of each call."""
     shape = (FOLDED_ROWS, weights.channel_pitch(layer.channels))
-    params = (spec.x.params, spec.y or _UNUSED, _residual(spec))
+    params = (spec.x.params, spec.result_params, spec.residual_params)
     key = ("folded", layer.arrangement, spec.formula, spec.float_bias, *(each.constants for each in params))
     constant = None not in key and spec.bias is spec.weight.bias
     if constant and builder.has_room_for(spec.weight, key, _MOST_KEPT):
@@ -150,7 +152,7 @@ def _fold(
         builder.packed(spec.weight),
         layer.arrangement,
         spec.x.params,
-        spec.y or _UNUSED,
+        spec.result_params,
     )
     weight_scale: Any = spec.weight.params.scale
     if scale_varies := varies(weight_scale):
@@ -174,7 +176,7 @@ def _fold(
         x_zero_point=x.zero_point,
         weight_scale=weight_scale,
         y_scale=y.scale,
-        residual_scale=_residual(spec).scale,
+        residual_scale=spec.residual_params.scale,
         channels=layer.channels,
         outputs_per_input=layer.width if layer.depthwise else 1,
         pitch=folded.shape[1],
@@ -185,7 +187,7 @@ def _fold(
             varies(x.zero_point),
             scale_varies,
             varies(y.scale),
-            varies(_residual(spec).scale),
+            varies(spec.residual_params.scale),
             RANGES[x.dtype][0],
             checks_bias,
             spec.float_bias,

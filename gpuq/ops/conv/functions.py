@@ -36,10 +36,11 @@ def _conv(
     groups: int = 1,
     *,
     qparams: QParams | None = None,
+    dtype: torch.dtype | None = None,
     activation: Any = None,
     slope: torch.Tensor | None = None,
     clamp: tuple[int, int] | None = None,
-    residual: QTensor | None = None,
+    residual: QTensor | torch.Tensor | None = None,
     post_affine: tuple[float, float] | None = None,
     late_residual: bool = False,
     input_dilation: Any = 1,
@@ -48,16 +49,15 @@ def _conv(
     input_qparams: QParams | None = None,
     config: Config | None = None,
     _rank: int = 2,
-) -> QTensor:
+) -> Any:
     """Convolve, add the bias and `residual`, apply the activation, and round once to `qparams`.
 
-    `qparams=None` gives the exact int32 sums. With `input_qparams`, `x` is a float tensor that is
-    quantized as it is read. `post_affine=(gain, offset)` scales and shifts the activation's result,
-    and `late_residual` adds `residual` after both. `activation="prelu"` takes a `slope` for each output
-    channel, or one for all.
+    With a float `dtype` in place of `qparams`, the result is a plain tensor of that type. With neither, it
+    is the exact int32 sums. `residual` may be a float tensor. With `input_qparams`, so is `x`, which is
+    quantized as it is read. `post_affine=(gain, offset)` scales and shifts the activation's result, and
+    `late_residual` adds `residual` after both. `activation="prelu"` takes a `slope` for each output channel,
+    or one for all.
     """
-    if input_qparams is not None:
-        x = _to_be_quantized(x, input_qparams)
     options = Conv.Options(
         _rank,
         stride,
@@ -70,12 +70,14 @@ def _conv(
         numerics,
         post_affine,
         late_residual,
+        dtype,
     )
+    x = _input(x, input_qparams)
     return _weighted(Conv, (x, residual, bias, slope), weight, qparams, options, out, config, 0)
 
 
 def _conv_transpose(
-    x: QTensor,
+    x: QTensor | torch.Tensor,
     weight: Weight,
     bias: torch.Tensor | None = None,
     stride: Any = 1,
@@ -85,17 +87,19 @@ def _conv_transpose(
     dilation: Any = 1,
     *,
     qparams: QParams | None = None,
+    dtype: torch.dtype | None = None,
     activation: Any = None,
     slope: torch.Tensor | None = None,
     clamp: tuple[int, int] | None = None,
-    residual: QTensor | None = None,
+    residual: QTensor | torch.Tensor | None = None,
     post_affine: tuple[float, float] | None = None,
     late_residual: bool = False,
     out: torch.Tensor | None = None,
     numerics: str = "onnx",
+    input_qparams: QParams | None = None,
     config: Config | None = None,
     _rank: int = 2,
-) -> QTensor:
+) -> Any:
     """A transposed convolution. `weight` is (in, out / groups, *kernel), per tensor or along axis 1."""
     options = ConvTranspose.Options(
         _rank,
@@ -109,7 +113,9 @@ def _conv_transpose(
         numerics,
         post_affine,
         late_residual,
+        dtype,
     )
+    x = _input(x, input_qparams)
     return _weighted(ConvTranspose, (x, residual, bias, slope), weight, qparams, options, out, config, groups)
 
 
@@ -118,23 +124,26 @@ conv_transpose1d, conv_transpose2d, conv_transpose3d = _TRANSPOSED_CONVS = for_r
 
 
 def linear(
-    x: QTensor,
+    x: QTensor | torch.Tensor,
     weight: Weight,
     bias: torch.Tensor | None = None,
     *,
     qparams: QParams | None = None,
+    dtype: torch.dtype | None = None,
     activation: Any = None,
     slope: torch.Tensor | None = None,
     clamp: tuple[int, int] | None = None,
-    residual: QTensor | None = None,
+    residual: QTensor | torch.Tensor | None = None,
     post_affine: tuple[float, float] | None = None,
     late_residual: bool = False,
     out: torch.Tensor | None = None,
     numerics: str = "onnx",
+    input_qparams: QParams | None = None,
     config: Config | None = None,
-) -> QTensor:
+) -> Any:
     """`x @ weight.T` over the last axis, finished as a convolution is."""
-    options = Linear.Options(activation, clamp, numerics, post_affine, late_residual)
+    options = Linear.Options(activation, clamp, numerics, post_affine, late_residual, dtype)
+    x = _input(x, input_qparams)
     return _weighted(Linear, (x, residual, bias, slope), weight, qparams, options, out, config, 0)
 
 
@@ -147,12 +156,14 @@ def _weighted(
     out: torch.Tensor | None,
     config: Config | None,
     transposed_groups: int,
-) -> QTensor:
+) -> Any:
     x, residual, bias, slope = operands
     if not isinstance(weight, PackedWeight):
         weight, bias = pack_for_call(weight, bias, op.transposed, transposed_groups), None
     given = (x, residual, bias, weight) if slope is None else (x, residual, bias, slope, weight)
     data = call(op, given, qparams, options, out, config)
+    if options.dtype is not None:
+        return data
     if qparams is None:
         qparams = _sum_qparams(x.qparams, weight, op.channel_axis, transposed_groups)
     return unchecked(data, qparams)
@@ -192,7 +203,10 @@ def _scales(q: QParams, device: torch.device) -> torch.Tensor:
     return scale.detach().to(device, torch.float32).flatten()
 
 
-def _to_be_quantized(x: Any, qparams: Any) -> QTensor:
+def _input(x: Any, qparams: Any) -> Any:
+    """With `qparams`, floats that stand in for the integers they will become."""
+    if qparams is None:
+        return x
     if not (
         x.is_floating_point() if isinstance(x, torch.Tensor) else arrays.is_array(x) and x.dtype.kind == "f"
     ):

@@ -139,6 +139,8 @@ class _Dataflow:
         if len(units) == 1:
             yield from ([form] for form in units[0].forms())
             return
+        if not all(unit.conv.call.spec.layers[0].ends_in_bytes for unit in units):  # type: ignore[attr-defined]
+            return
         members = {step for unit in units for step in unit.steps}
         end = max(map(self.order.__getitem__, members))
         for unit, link in pairwise(units):

@@ -128,7 +128,7 @@ class TensorCoreKernel(Kernel):
         """Of one step's inputs, its weights, and the result."""
         layer, config = self.layer, self.config
         weight_rows = config.block_n + kernels.ONES_ROWS.value * layer.weight_zero_points
-        itemsize = 4 if layer.epilogue == "exact" or config.split_k > 1 else 1
+        itemsize = 4 if config.split_k > 1 else max(layer.itemsize, layer.residual_itemsize)
         return (
             config.block_m * config.block_k * (1 + layer.gated),
             weight_rows * config.block_k,
@@ -145,7 +145,9 @@ class TensorCoreKernel(Kernel):
             // 4
             * (config.persistent + layer.weight_zero_points + layer.extra_constants + 3 * costly)
         )
-        per_output = 1.5 + (1.3 if config.persistent else 0.4) * (layer.has_residual + costly)
+        per_output = 1.5 + (1.3 if config.persistent else 0.4) * (
+            layer.has_residual * layer.residual_itemsize + costly
+        )
         loads = config.block_k * (config.block_m / layer.alignment + config.block_n / VECTOR) / self.threads
         unpipelined = config.stages == 1 and self.steps > 1  # its loads pass through registers
         addresses = max(loads - 12, 0) * (10 if unpipelined else 3) + 16 * unpipelined
@@ -162,7 +164,7 @@ class TensorCoreKernel(Kernel):
         instructions += self.threads * (40 * self.steps + INSTRUCTIONS_PER_BLOCK_THREAD)
         # Memory moves in sectors of 32 bytes.
         loaded = m * k * max(32 / min(config.block_k, layer.depth * layer.window.kernel[-1]), 1) + n * k
-        loaded += m * n * (layer.stored + layer.has_residual) * max(32 / n, 1) + m * k * layer.gated
+        loaded += m * n * layer.bytes_per_output * max(32 / n, 1) + m * k * layer.gated
         waits = 2 + layer.has_residual + (self.steps - 1) / (config.stages - 1 or 0.25) + 0.15 * self.steps
         return TileCost(tensor * (1.1 if layer.unsigned else 1), instructions, loaded, waits)
 

@@ -57,6 +57,7 @@ class Kernel(ABC):
     gpu: Gpu
 
     runs_chains: ClassVar[bool] = False
+    reads_floats: ClassVar[bool] = False  # a float input then needs no staging
 
     @classmethod
     @abstractmethod

@@ -23,6 +23,8 @@ BATCHES = (1, 8, 32, 256, 4096, 65536)
 _LEAST_ALIGNMENT = 4
 # A transposed convolution with more phases than this spreads its input out instead.
 _MOST_PHASES = 64
+# Within this factor of 1, a scale's reciprocal and the remainders of its quotients are normal floats.
+_WIDEST_SCALE = 2.0**60
 # Thread instructions for each output, as they were counted running on sm90: the whole epilogue of each
 # formula, the store included, and what an activation or the portable rounding adds to that.
 _FORMULA_INSTRUCTIONS = {"exact": 2.5, "float32": 4.7, "fixed_point": 20, "float64": 30}
@@ -90,6 +92,9 @@ class Layer:
     phase: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     instructions: float = 0  # of the epilogue, for each output, where the rounding is packed
     channel_constants: int = 1  # the values for each channel that the epilogue holds in registers
+    itemsize: int = 1  # of the result
+    residual_itemsize: int = 1
+    float_itemsize: int = 0  # of a float input that a kernel could quantize as it loads, with no staging
     # What a model has fused with it.
     gated: bool = False  # squeeze-excite's multiply before it
     shortcut: "Layer | None" = None  # the layer that gives its residual
@@ -108,6 +113,20 @@ class Layer:
     @property
     def channels(self) -> int:
         return self.groups * self.width
+
+    @property
+    def inputs(self) -> int:
+        return self.batch * prod(self.in_size) * self.groups * self.depth
+
+    @property
+    def bytes_per_output(self) -> int:
+        """That its epilogue reads and writes."""
+        return self.itemsize * self.stored + self.residual_itemsize * self.has_residual
+
+    @property
+    def ends_in_bytes(self) -> bool:
+        """Whether its result, and any residual, have 8 bits."""
+        return self.itemsize == self.residual_itemsize == 1
 
     @property
     def k(self) -> int:
@@ -150,6 +169,9 @@ class Layer:
             "residual": self.has_residual,
             f"constants+{self.extra_constants}": self.extra_constants > 0,
             self.epilogue: self.epilogue != "plain",
+            f"in-f{8 * self.float_itemsize}": self.float_itemsize > 0,
+            f"residual-f{8 * self.residual_itemsize}": self.residual_itemsize > 1,
+            f"out-f{8 * self.itemsize}": self.itemsize > 1 and self.epilogue != "exact",
             "phase": self.phase is not None,
             "gated": self.gated,
             f"then-{self.follower}": self.follower is not None,
@@ -182,6 +204,8 @@ def layers(spec: "Weighted") -> list[Layer]:
         epilogue=_epilogue(spec),
         instructions=_instructions(spec),
         channel_constants=_channel_constants(spec),
+        itemsize=spec.dtype.itemsize,
+        residual_itemsize=spec.residual.dtype.itemsize if spec.residual else 1,
     )
     if layer.depthwise:
         in_rows = pitch(x) is not None and not x.dtype.is_floating_point
@@ -194,6 +218,8 @@ def layers(spec: "Weighted") -> list[Layer]:
         return [_in_blocks(layer)]
     layer = _staged(_merged(layer), x)
     parts = _phases(layer) if spec.transposed else [layer]
+    if len(parts) == 1 and _can_quantize_on_load(x, layer):  # phases share one staging pass
+        parts = [replace(parts[0], float_itemsize=x.dtype.itemsize)]
     fill = "zero" if x.params.zero_point == 0 else "row"
     return [
         replace(part, padding=fill if any(part.slide.padded) or part.slide.spread else "none")
@@ -201,11 +227,21 @@ def layers(spec: "Weighted") -> list[Layer]:
     ]
 
 
+def _can_quantize_on_load(x: Operand, layer: Layer) -> bool:
+    """`x` must hold floats that are laid out as the staged integers would be, in whole vectors."""
+    if not x.dtype.is_floating_point or x.dtype.itemsize > 4 or (step := pitch(x)) is None:
+        return False
+    unpadded = layer.groups * layer.depth == x.shape[1]
+    known = isinstance(x.params.scale, float) and isinstance(x.params.zero_point, int)
+    tame = known and 1 / _WIDEST_SCALE < x.params.scale < _WIDEST_SCALE
+    return tame and unpadded and gcd(x.alignment, step, layer.depth) == VECTOR
+
+
 def _epilogue(spec: "Weighted") -> str:
-    if spec.y is None:
+    if spec.formula == "exact":
         return "exact"
     # Scales per channel are folded into constants, which cost registers but no instructions.
-    zero_points = (spec.y.zero_point, spec.residual and spec.residual.params.zero_point)
+    zero_points = (spec.result_params.zero_point, spec.residual_params.zero_point)
     if spec.formula != "float32" or spec.finish.curved or any(map(varies, zero_points)):
         return "costly"
     return "plain"
@@ -214,7 +250,8 @@ def _epilogue(spec: "Weighted") -> str:
 def _instructions(spec: "Weighted") -> float:
     if spec.formula != "float32":
         return _SCALING_DOWN if spec.scales_down else _FORMULA_INSTRUCTIONS[spec.formula]
-    has_zero_point = isinstance(spec.y.zero_point, Operand) or spec.y.zero_point % 128 != 0
+    zero_point = spec.result_params.zero_point
+    has_zero_point = isinstance(zero_point, Operand) or zero_point % 128 != 0
     count = _FORMULA_INSTRUCTIONS["float32"] + _ACTIVATION_INSTRUCTIONS.get(spec.finish.activation or "", 0)
     return (
         count
@@ -225,15 +262,15 @@ def _instructions(spec: "Weighted") -> float:
 
 
 def _channel_constants(spec: "Weighted") -> int:
-    if spec.y is None:
+    if spec.formula == "exact":
         return 0
-    zero_points = varies(spec.y.zero_point) + bool(spec.residual and varies(spec.residual.params.zero_point))
+    zero_points = varies(spec.result_params.zero_point) + varies(spec.residual_params.zero_point)
     return (1 if spec.formula == "float32" else 3) + _extra_constants(spec) + zero_points
 
 
 def _extra_constants(spec: "Weighted") -> int:
-    scale_varies = spec.y is not None and varies(spec.y.scale)
-    ratio = spec.residual is not None and (scale_varies or varies(spec.residual.params.scale))
+    scale_varies = varies(spec.result_params.scale)
+    ratio = spec.residual is not None and (scale_varies or varies(spec.residual_params.scale))
     unit = scale_varies and spec.finish.activation not in (None, "relu")
     offset = scale_varies and spec.finish.post_affine is not None
     return ratio + unit + offset + spec.float_bias + varies(spec.slope)

@@ -17,7 +17,9 @@ from gpuq.runtime.plan import Builder
 
 def add_stages(stages: Sequence[Stage], layers: Sequence[Layer], out: Operand, builder: Builder) -> None:
     """One launch for each of `layers`, which are a transposed convolution's phases, or else one."""
-    x, gate = staged_input(stages[0], layers[0], builder), gate_of(stages[0], builder)
+    first, reads_floats = stages[0], kernel_for(layers[0], builder.configs[0], builder.gpu).reads_floats
+    x = first.conv.as_image(first.conv.x) if reads_floats else staged_input(first, layers[0], builder)
+    gate = gate_of(first, builder)
     residuals = [
         None
         if stage.shortcut

@@ -18,11 +18,18 @@ from gpuq.ops.conv.choices import Choices
 from gpuq.ops.conv.layer import Geometry, Layer, layers
 from gpuq.ops.conv.stage import Stage
 from gpuq.ref import conv as ref
+from gpuq.ref import values
 from gpuq.ref.convert import quantize
 from gpuq.ref.epilogue import Finish
 from gpuq.ref.values import Array, Quantized
 from gpuq.ref.window import Window
 from gpuq.runtime.plan import Builder
+
+# The kernels' float types, for a result or a residual.
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+# Floats, and exact sums, count in steps of 1.
+_UNSCALED = Params(1.0, 0, torch.int32, None, ())
+_REFERENCE_FLOATS = values.Params(np.float32(1), np.int32(0), np.dtype(np.float32))
 
 
 class _Operands(NamedTuple):
@@ -40,7 +47,10 @@ def _named(operands: Sequence[Any]) -> _Operands:
 
 @dataclass(frozen=True)
 class Weighted(Op):
-    """`y` is None when the result is the int32 sums."""
+    """`y` is None when the result is the int32 sums, or floats.
+
+    `x` may hold floats along with 8-bit parameters. It is then quantized as it is read.
+    """
 
     x: Operand
     residual: Operand | None
@@ -65,28 +75,29 @@ class Weighted(Op):
         if bias is not None and weight.bias is not None:
             raise ValueError("bias was given twice: to gpuq.pack, and in this call")
         bias = checks.vector("bias", bias or weight.bias, shape[axis], checks.BIAS_DTYPES)
-        if y is None:
+        dtype = _result_dtype(y, options)
+        if dtype == torch.int32:
             after_sums = {
                 "activation": options.activation,
-                "clamp": options.clamp,
                 "residual": residual,
                 "post_affine": options.post_affine,
                 f"a float bias with numerics={numerics!r}": bias if _in_float(bias, numerics) else None,
             }
             for name, value in after_sums.items():
                 if value is not None:
-                    raise ValueError(f"{name} needs qparams: with qparams=None the result is the exact sums")
-        dtype = torch.int32 if y is None else checks.result(y).dtype
+                    raise ValueError(
+                        f"{name} needs qparams or dtype: with neither, the result is the exact sums"
+                    )
         checks.channel_axis("qparams", y, axis)
         if residual is not None:
-            if checks.quantized("residual", residual).shape != shape:
+            if _residual(residual).shape != shape:
                 raise ValueError(f"residual must have the result's shape {shape}, got {residual.shape}")
             checks.channel_axis("residual", residual.params, axis)
         if options.late_residual and residual is None:
             raise ValueError("late_residual needs a residual, got None")
         activation, slope = checks.prelu(options.activation, slope, shape[axis])
         if options.post_affine is None and not options.late_residual:
-            finish = checks.finish(activation, options.clamp, dtype, numerics)
+            finish = checks.finish(activation, options.clamp, dtype, numerics if y else "onnx")
         else:
             finish = checks.finish(activation, options.clamp, dtype)
             terms = (1.0, 0.0) if options.post_affine is None else _post_affine(options.post_affine)
@@ -96,9 +107,13 @@ class Weighted(Op):
             shape, dtype, y, x, residual, bias, weight, slope, finish=finish, numerics=numerics, **fields
         )
 
-    @staticmethod
-    def _arguments(operands: list[Any], y: Any) -> tuple[Any, ...]:
+    def _arguments(self, operands: list[Any], y: Any) -> tuple[Any, ...]:
+        """The first ones of the reference."""
         x, residual, bias, _, (weight, packed_bias) = _named(operands)
+        if self.x.dtype.is_floating_point:
+            floats, params = x
+            x = Quantized(quantize(floats, params), params.scale, params.zero_point)
+        y = _REFERENCE_FLOATS if self.dtype.is_floating_point else y
         return x, weight, packed_bias if bias is None else bias, residual, y
 
     def _reference_finish(self, operands: list[Any]) -> Finish:
@@ -145,6 +160,14 @@ class Weighted(Op):
         return self.groups if self.transposed else 0
 
     @property
+    def result_params(self) -> Params:
+        return self.y or _UNSCALED
+
+    @property
+    def residual_params(self) -> Params:
+        return (self.residual and self.residual.params) or _UNSCALED
+
+    @property
     def float_bias(self) -> bool:
         """Whether the bias is added in float, after the sums."""
         return _in_float(self.bias, self.numerics)
@@ -153,7 +176,7 @@ class Weighted(Op):
     def formula(self) -> str:
         """The epilogue's. TFLite's applies to all that TFLite itself can fuse."""
         if self.y is None:
-            return "exact"
+            return "float32" if self.dtype.is_floating_point else "exact"
         if self.numerics == "tflite" and self.residual is None and not self.finish.curved:
             return "float64" if isinstance(self, Linear) else "fixed_point"
         return "float32"
@@ -178,8 +201,6 @@ class Weighted(Op):
 
 @dataclass(frozen=True)
 class Conv(Weighted):
-    """`x` may hold floats along with 8-bit parameters. It is then quantized as it is read."""
-
     window: Window
     input_dilation: tuple[int, ...]
 
@@ -197,12 +218,12 @@ class Conv(Weighted):
         numerics: str
         post_affine: tuple[float, float] | None = None
         late_residual: bool = False
+        dtype: torch.dtype | None = None
 
     @classmethod
     def check(cls, operands: list[Any], y: Params | None, options: Options) -> Self:
         x, *_, weight = operands
-        checks.quantized("x", x, checks.BYTES + checks.FLOATS)
-        checks.one_dtype("x", x.params.dtype, checks.BYTES)
+        _input(x)
         size, weight = window.image("x", x, options.rank), _weight(weight, options.rank + 2, 0)
         groups = checks.integer("groups", options.groups, 1)
         if weight.shape[0] % groups or x.shape[1] != weight.shape[1] * groups:
@@ -217,12 +238,10 @@ class Conv(Weighted):
         )
 
     def reference(self, operands: list[Any], y: Any) -> Array:
-        x, *rest = self._arguments(operands, y)
-        if self.x.dtype.is_floating_point:
-            floats, params = x
-            x = Quantized(quantize(floats, params), params.scale, params.zero_point)
         geometry = self.shape[2:], self.window, self.input_dilation, self.groups
-        return ref.conv(x, *rest, *geometry, self._reference_finish(operands), self.numerics)  # type: ignore[call-arg]
+        return ref.conv(
+            *self._arguments(operands, y), *geometry, self._reference_finish(operands), self.numerics
+        )  # type: ignore[call-arg]
 
     def resizable(self) -> dict[int, Resizable]:
         return {0: Resizable()} | window.resizable(self.window, self.window.stride, self.input_dilation)
@@ -260,11 +279,12 @@ class ConvTranspose(Weighted):
         numerics: str
         post_affine: tuple[float, float] | None = None
         late_residual: bool = False
+        dtype: torch.dtype | None = None
 
     @classmethod
     def check(cls, operands: list[Any], y: Params | None, options: Options) -> Self:
         x, *_, weight = operands
-        checks.quantized("x", x)
+        _input(x)
         size, weight = window.image("x", x, options.rank), _weight(weight, options.rank + 2, 1)
         groups = checks.integer("groups", options.groups, 1)
         if weight.shape[0] % groups or x.shape[1] != weight.shape[0]:
@@ -324,11 +344,12 @@ class Linear(Weighted):
         numerics: str
         post_affine: tuple[float, float] | None = None
         late_residual: bool = False
+        dtype: torch.dtype | None = None
 
     @classmethod
     def check(cls, operands: list[Any], y: Params | None, options: Options) -> Self:
         x, *_, weight = operands
-        x, weight = checks.quantized("x", x), _weight(weight, 2, 0)
+        x, weight = _input(x), _weight(weight, 2, 0)
         if x.shape[-1:] != weight.shape[1:]:
             raise ValueError(f"weight of shape {weight.shape} does not fit x of shape {x.shape}")
         checks.channel_axis("x", x.params, None)
@@ -354,6 +375,31 @@ def _misfit(weight: Operand, x: Operand, groups: int) -> ValueError:
     return ValueError(
         f"weight of shape {weight.shape} with groups={groups} does not fit x of shape {x.shape}"
     )
+
+
+def _input(x: Any) -> Operand:
+    checks.quantized("x", x, checks.BYTES + checks.FLOATS)
+    checks.one_dtype("x", x.params.dtype, checks.BYTES)
+    return x
+
+
+def _residual(residual: Any) -> Operand:
+    if isinstance(residual, Operand) and residual.dtype.is_floating_point:
+        return checks.plain("residual", residual, _FLOATS)
+    return checks.quantized("residual", residual)
+
+
+def _result_dtype(y: Params | None, options: Any) -> torch.dtype:
+    if y is not None:
+        if options.dtype is not None:
+            raise ValueError(f"give qparams or dtype, not both: got dtype={options.dtype}")
+        return checks.result(y).dtype
+    if options.clamp is not None:
+        raise ValueError("clamp needs qparams, since it bounds the stored integers")
+    if options.dtype is None:
+        return torch.int32
+    checks.one_dtype("dtype", options.dtype, _FLOATS)
+    return options.dtype
 
 
 def _in_float(bias: Operand | None, numerics: Any) -> bool:
