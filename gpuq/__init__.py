@@ -51,12 +51,14 @@ if TYPE_CHECKING:
     from gpuq.graph.capture import capture, warm_up
     from gpuq.graph.storage import save
     from gpuq.importers.files import load
+    from gpuq.inference.compare import compare
     from gpuq.quantizer.api import quantize_model
     from gpuq.tuning.api import tune
 
 # These are imported on first use, so that a program that only calls ops starts quickly.
 _LATER = {
     "capture": "gpuq.graph.capture",
+    "compare": "gpuq.inference.compare",
     "load": "gpuq.importers.files",
     "quantize_model": "gpuq.quantizer.api",
     "save": "gpuq.graph.storage",

@@ -5,6 +5,8 @@ import unicodedata
 from rich.console import Console, RenderableType
 from rich.progress import MofNCompleteColumn, Progress
 
+_UNLIMITED = 2**16
+
 
 def printable(value: object) -> str:
     """`value` as one line of text, with any control characters spelled out so that they do nothing."""
@@ -18,7 +20,10 @@ def _is_text(character: str) -> bool:
 
 def console(stderr: bool = False) -> Console:
     """A console that prints strings as they are, since they may hold names from a user's files."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    plain = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not (plain.is_terminal or plain.is_jupyter):  # a file or a pipe has no margin to cut names at
+        plain.width = _UNLIMITED
+    return plain
 
 
 def rendered(table: RenderableType, width: int = 400) -> str:

@@ -2,15 +2,18 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpuq import files
+import torch
+
+from gpuq import files, terminal
 from gpuq.cli._options import positive
 from gpuq.cli._outputs import protect_inputs
-from gpuq.graph.model import Model
-from gpuq.inference import preprocessing
+from gpuq.graph.ir import Input
+from gpuq.inference import classes, preprocessing
+from gpuq.inference.predict import Step
 from gpuq.inference.sources import Photos, Rows, Source, Unreadable
 from gpuq.terminal import printable
 
@@ -24,6 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs", metavar="INPUTS", type=Path, help="a folder of images, an image or an .npy file"
     )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    parser.add_argument(
+        "--classes",
+        metavar="FILE",
+        help="the classes' names: a file with one on each line, 'imagenet', or 'folders' for the subfolders "
+        "in sorted order (default: the model's own)",
+    )
     group = parser.add_argument_group(
         "images", "A pixel becomes (pixel / 255 - MEAN) / STD. These default to what the model says."
     )
@@ -34,6 +43,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--fit", choices=preprocessing.FITS, help="cut the longer side, or squeeze it")
     group.add_argument("--interpolation", choices=preprocessing.INTERPOLATIONS)
     group.add_argument("--bgr", action=argparse.BooleanOptionalAction, help="put blue first, as OpenCV does")
+
+
+def add_running_arguments(parser: argparse.ArgumentParser) -> None:
+    """For the commands that run a quantized model."""
+    parser.add_argument("model", metavar="MODEL", type=Path, help="a saved, ONNX or TFLite model")
+    add_arguments(parser)
+    parser.add_argument(
+        "--batch", metavar="N", type=positive, help="inputs at a time (default: 128 on a GPU, 8 on the CPU)"
+    )
+
+
+def batch_size(args: argparse.Namespace, device: torch.device) -> int:
+    return args.batch or (128 if device.type == "cuda" else 8)
+
+
+def class_files(args: argparse.Namespace) -> list[Path]:
+    return [] if args.classes in (None, "imagenet", "folders") else [Path(args.classes)]
+
+
+def class_names(
+    args: argparse.Namespace, metadata: Mapping[str, Any], source: Source, count: int | None
+) -> list[str] | None:
+    """Those of --classes, or else the model's own. `count` is the number of classes that it scores."""
+    if args.classes is None:
+        names = classes.remembered(metadata)
+    elif args.classes == "imagenet":
+        names = classes.imagenet()
+    elif args.classes == "folders":
+        names = sorted(source.subfolders()) if isinstance(source, Photos) else []
+    else:
+        check_exists(Path(args.classes))
+        names = classes.read(Path(args.classes))
+    if names is not None and len(names) != count:
+        where = f"--classes {args.classes}" if args.classes else "the model's metadata"
+        scored = f"scores {count}" if count else "has no one output that scores classes"
+        raise ValueError(f"{where} lists {len(names)} classes, but the model {scored}")
+    return names
 
 
 def image_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -65,14 +111,18 @@ def check_paths(outputs: Sequence[Path | None], model: str | Path, inputs: Path)
         files.destination(path)
 
 
-def source_for(model: Model, args: argparse.Namespace, quiet: bool = False) -> Source:
-    if len(model.inputs) != 1:
-        raise ValueError(f"this command needs a model with one input, and this one has {len(model.inputs)}")
-    given = image_options(args)
+def source_for(
+    inputs: Sequence[Input], metadata: Mapping[str, Any], args: argparse.Namespace, quiet: bool = False
+) -> Source:
+    if len(inputs) != 1:
+        raise ValueError(f"this command needs a model with one input, and this one has {len(inputs)}")
+    given, declared = image_options(args), inputs[0]
     if is_array(args.inputs):
-        return Rows(args.inputs, model.graph.inputs[0])
-    chosen, is_guess = preprocessing.for_model(model, **given)
+        return Rows(args.inputs, declared)
+    chosen, is_guess = preprocessing.for_input(declared, metadata, **given)
     source = photos(args.inputs, chosen, quiet)
+    if declared.qparams is None and not declared.dtype.is_floating_point:
+        source.dtype = declared.dtype
     if is_guess and not quiet:
         note(f"the model does not say how pixels are scaled. Assuming: {chosen}")
     return source
@@ -91,6 +141,18 @@ def photos(path: Path, chosen: preprocessing.Preprocessing, quiet: bool = False)
             f"passing over {len(others)} of the files, such as '{others[0]}', whose names are not an image's"
         )
     return Photos(path, names, chosen)
+
+
+def tracked(
+    steps: Iterator[Step], source: Source, description: str, shown: bool = True
+) -> Generator[Step, None, None]:
+    """With a progress bar, and a line for each input that cannot be read."""
+    with terminal.progress(shown) as progress:
+        bar = progress.add_task(description, total=len(source))
+        for step in steps:
+            report(source, step.unreadable)
+            yield step
+            progress.advance(bar, len(step.names) + len(step.unreadable))
 
 
 def report(source: Source, unreadable: list[Unreadable]) -> int:

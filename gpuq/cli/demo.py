@@ -19,7 +19,7 @@ from gpuq import terminal
 from gpuq.cli import _inputs
 from gpuq.extras import require
 from gpuq.graph.model import Model
-from gpuq.inference import pretrained, verify
+from gpuq.inference import classes, pretrained, verify
 from gpuq.inference.distributed import Process
 from gpuq.inference.sources import Photos
 
@@ -54,7 +54,10 @@ def run(args: argparse.Namespace) -> int:
     batches = calibration.batches(_index_batches(calibration), device, process.threads)
     quantized = gpuq.quantize_model(model, (batch.x for batch in batches))
 
-    table, label = Table("photo", "float32", "int8", "same"), _labeller(model)
+    table, label = (
+        Table("photo", "float32", "int8", "same"),
+        _labeller(pretrained.class_names(model, args.model)),
+    )
     first, unreadable, same = None, 0, 0
     with torch.no_grad():
         for source in sources or [Photos(bundled, _SHOWN, preprocessing)]:
@@ -83,15 +86,10 @@ def _index_batches(source: Photos) -> list[range]:
     return [range(len(source))[start : start + _BATCH] for start in range(0, len(source), _BATCH)]
 
 
-def _labeller(model: torch.nn.Module) -> Callable[[torch.Tensor], str]:
-    import timm.data
-
-    subset = timm.data.infer_imagenet_subset(model)
-    describe = timm.data.ImageNetInfo(subset).index_to_description if subset else "class {}".format
-
+def _labeller(names: list[str] | None) -> Callable[[torch.Tensor], str]:
     def label(logits: torch.Tensor) -> str:
         confidence, index = logits.softmax(0).max(0)
-        return f"{describe(int(index)).partition(',')[0]} {float(confidence):.0%}"
+        return f"{terminal.printable(classes.label(int(index), names))} {float(confidence):.0%}"
 
     return label
 

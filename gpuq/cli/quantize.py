@@ -1,12 +1,11 @@
-"""Quantize a timm model or a float ONNX file to int8, and save it.
+"""Quantize a timm model, a float ONNX file or a .pt2 program to int8, and save it.
 
 INPUTS calibrate it, so they should look like the data that it will see. The saved file remembers how images
-are prepared, and `gpuq run` then needs no options.
+are prepared and what its classes are called, so `gpuq run` and `gpuq eval` then need no options.
 """
 
 import argparse
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -17,18 +16,17 @@ from gpuq import terminal
 from gpuq.cli import _inputs
 from gpuq.cli._options import positive
 from gpuq.cli._outputs import protect_inputs
-from gpuq.graph.ir import Input
 from gpuq.graph.model import Model
-from gpuq.inference import predict, pretrained
+from gpuq.inference import float_models, predict
 from gpuq.inference.distributed import Process
-from gpuq.inference.sources import Photos, Rows, Source
+from gpuq.inference.sources import Photos
 
 _BATCH = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a timm name, such as resnet50.a1_in1k, or an ONNX file"
+        "model", metavar="MODEL", help="a timm name, such as resnet50.a1_in1k, an ONNX file or a .pt2 program"
     )
     _inputs.add_arguments(parser)
     parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="such as model.gpuq")
@@ -51,9 +49,14 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"the result is in gpuq's own format, so --out cannot end in {args.out.suffix}")
     process = Process()
     device = process.device(args.device)
-    model, source, fixed_size = _open(args)
-    weights = () if isinstance(model, Model) else pretrained.files_read(model)
-    protect_inputs([args.out], inputs=chain(weights, source.files()))
+    model = float_models.load(args.model, device)
+    if isinstance(model.module, Model) and any(layer.kind == "int8" for layer in model.module.layers()):
+        raise ValueError(f"{args.model!r} is quantized already: `gpuq run` takes it as it is")
+    source = _inputs.source_for(model.inputs, model.metadata, args)
+    fixed_size = predict.fixed_batch_size(model.inputs[0])
+    protect_inputs([args.out], inputs=chain(model.files, source.files(), _inputs.class_files(args)))
+    classes = model.class_count(source, device) if args.classes else None
+    names = _inputs.class_names(args, {}, source, classes) or model.metadata.get("classes")
     count, size = min(args.count, len(source)), fixed_size or _BATCH
     picks = [index * len(source) // count for index in range(count)]
     index_batches = [picks[start : start + size] for start in range(0, count, size)]
@@ -69,26 +72,14 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError("no input could be read, so nothing was written")
 
     quantized = gpuq.quantize_model(
-        model.to(device), calibration(), keep_float=args.keep_float, check=not args.no_check
+        model.module, calibration(), keep_float=args.keep_float, check=not args.no_check
     )
     if isinstance(source, Photos):
         source.preprocessing.remember_in(quantized)
+    if names:
+        quantized.metadata["classes"] = names
     gpuq.save(quantized, args.out)
     if not args.no_check:
         terminal.console().print(quantized.report)
     print(terminal.printable(f"Calibrated on {count - unreadable} inputs, and wrote {args.out}."))
     return _inputs.INCOMPLETE if unreadable else 0
-
-
-def _open(args: argparse.Namespace) -> tuple[torch.nn.Module, Source, int | None]:
-    """The float model, its inputs, and its batch size if it takes only one."""
-    if Path(args.model).is_file() or args.model.lower().endswith(".onnx"):
-        loaded = gpuq.load(args.model)
-        if any(layer.kind == "int8" for layer in loaded.layers()):
-            raise ValueError(f"{args.model!r} is quantized already: `gpuq run` takes it as it is")
-        return loaded, _inputs.source_for(loaded, args), predict.fixed_batch_size(loaded)
-    given = _inputs.image_options(args)
-    model, usual = pretrained.load(args.model)
-    if _inputs.is_array(args.inputs):
-        return model, Rows(args.inputs, Input("x", (1, usual.channels, *usual.size), free=(0, 2, 3))), None
-    return model, _inputs.photos(args.inputs, replace(usual, **given)), None

@@ -38,6 +38,13 @@ class Process:
             raise ValueError(f"device is {wanted!r}, but torch sees {count} CUDA devices")
         return torch.device("cuda", int(number) if number else self.local_rank % count)
 
+    def select_device(self, wanted: str | None) -> torch.device:
+        """Also makes it the current one, or every process would hold memory on GPU 0."""
+        device = self.device(wanted)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        return device
+
     def gather(self, value: Any) -> list[Any]:
         """On rank 0, every process's value in rank order. On the others, an empty list."""
         if self.world_size == 1:

@@ -2,45 +2,97 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from gpuq.core.torch_internals import pytree
 from gpuq.graph.guards import broken_guard
+from gpuq.graph.infer import infer
+from gpuq.graph.ir import Input
 from gpuq.graph.model import Model
+from gpuq.inference import classes
 from gpuq.inference.distributed import Process
-from gpuq.inference.sources import Source, Unreadable
+from gpuq.inference.sources import Rows, Source, Unreadable
 
 
-class Prediction(NamedTuple):
-    """Each output has a row for each name."""
+class Step(NamedTuple):
+    """What became of one batch. The `result` is None if nothing could be read."""
 
     names: list[str]
-    outputs: dict[str, np.ndarray]
+    result: Any
     unreadable: list[Unreadable]
 
 
-def predictions(model: Model, source: Source, batch_size: int, process: Process) -> Iterator[Prediction]:
-    """Rank 0 gets every batch's prediction. The other processes must iterate too, and get none.
+def shared(
+    source: Source,
+    size: int,
+    device: torch.device,
+    process: Process,
+    work: Callable[[list[str], torch.Tensor], Any],
+) -> Iterator[Step]:
+    """Rank 0 gets the `work` on every batch. The other processes must iterate too, and get none.
 
     Processes take the batches in turn, so a batch holds the same inputs however many processes there are.
     """
-    size, count = fixed_batch_size(model) or batch_size, len(source)
+    count = len(source)
     _check_same_work(source, size, process)
     starts = (start + process.rank * size for start in range(0, count, size * process.world_size))
     # Every process takes part in every gather, with an empty batch if the inputs have run out.
     index_batches = (range(start, min(start + size, count)) for start in starts)
-    for names, x, unreadable in source.batches(index_batches, model.device, process.threads):
-        outputs = _outputs(model, x, size) if x is not None else {}
-        yield from process.gather(Prediction(names, outputs, unreadable))
+    for names, x, unreadable in source.batches(index_batches, device, process.threads):
+        yield from process.gather(Step(names, None if x is None else work(names, x), unreadable))
 
 
-def fixed_batch_size(model: Model) -> int | None:
-    declared = model.inputs[0]
+def predictions(model: Model, source: Source, batch_size: int, process: Process) -> Iterator[Step]:
+    """Each result is a dict of the model's outputs, with a row for each name."""
+    size = fixed_batch_size(model.inputs[0]) or batch_size
+    return shared(source, size, model.device, process, lambda _, x: _outputs(model, x, size))
+
+
+def fixed_batch_size(declared: Input) -> int | None:
     return None if 0 in declared.free else declared.shape[0]
+
+
+def with_io_for(source: Source, model: Model) -> Model:
+    """Stored integers in give stored integers out. Images and floats give real values."""
+    real = not isinstance(source, Rows) or source.dtype.kind == "f"
+    has_integer_ends = any((*model.input_qparams, *model.output_qparams))
+    return Model(model.graph, float_io=real) if has_integer_ends and real != model.float_io else model
+
+
+def filled_up(model: Model, x: torch.Tensor, size: int, is_fixed: bool) -> torch.Tensor:
+    """With rows of zeros, if the model does not take so short a batch."""
+    if len(x) < size and (is_fixed or broken_guard(model.graph, [x.shape])):
+        return torch.cat([x, x.new_zeros(size - len(x), *x.shape[1:])])
+    return x
+
+
+def class_count(model: Model, source: Source) -> int | None:
+    """None unless exactly one output is a vector of several scores."""
+    rows = model.inputs[0].shape[0]
+    try:
+        values = infer(model.graph, [(rows, *source.row_shape)])
+    except ValueError:  # the first call says why
+        values = infer(model.graph)
+    return count_among([values[name] for name in model.graph.output_names], rows)
+
+
+def count_among(outputs: Iterable[Any], rows: int) -> int | None:
+    found = [y for y in outputs if _is_scores(y, rows)]
+    return classes.count(found[0].shape[1:]) if len(found) == 1 else None
+
+
+def scores(outputs: Iterable[Any], rows: int) -> Any:
+    """The output that `class_count` has counted."""
+    return next(y for y in outputs if _is_scores(y, rows))
+
+
+def _is_scores(y: Any, rows: int) -> bool:
+    shape = getattr(y, "shape", ())
+    return (classes.count(shape[1:]) or 0) > 1 and shape[0] == rows
 
 
 def _check_same_work(source: Source, batch_size: int, process: Process) -> None:
@@ -56,11 +108,7 @@ def _check_same_work(source: Source, batch_size: int, process: Process) -> None:
 
 @torch.inference_mode()
 def _outputs(model: Model, x: torch.Tensor, size: int) -> dict[str, np.ndarray]:
-    count, dtype = len(x), model.inputs[0].dtype
-    if x.is_floating_point() and not dtype.is_floating_point:  # a model that takes plain pixels
-        x = x.round().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
-    if count < size and (fixed_batch_size(model) or broken_guard(model.graph, [x.shape])):
-        x = torch.cat([x, x.new_zeros(size - count, *x.shape[1:])])
+    count, x = len(x), filled_up(model, x, size, bool(fixed_batch_size(model.inputs[0])))
     result = model(x)
     leaves = pytree.tree_leaves(result)
     outputs = {}

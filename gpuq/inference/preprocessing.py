@@ -1,5 +1,6 @@
 """How a photo becomes a model's input, and where that is known from."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from math import isclose, isfinite
 from typing import Any
@@ -68,10 +69,9 @@ class Preprocessing:
         )
 
 
-def for_model(model: Model, **given: Any) -> tuple[Preprocessing, bool]:
+def for_input(declared: Input, metadata: Mapping[str, Any], **given: Any) -> tuple[Preprocessing, bool]:
     """The preprocessing, and whether its mean and std are a guess. `given` fields outrank the model's own."""
-    declared = model.graph.inputs[0]
-    known, guess = _remembered(model) or _from_input(declared), dict[str, Any]()
+    known, guess = _remembered(metadata) or _from_input(declared), dict[str, Any]()
     if ("mean" in given) != ("std" in given) and "mean" not in known:
         raise ValueError("the model does not say how pixels are scaled, so give both --mean and --std")
     if "mean" not in {**known, **given}:
@@ -85,11 +85,11 @@ def for_model(model: Model, **given: Any) -> tuple[Preprocessing, bool]:
     return result, bool(guess)
 
 
-def _remembered(model: Model) -> dict[str, Any]:
-    if "preprocessing" not in model.metadata:
+def _remembered(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    if "preprocessing" not in metadata:
         return {}
     try:
-        stored = model.metadata["preprocessing"].items()
+        stored = metadata["preprocessing"].items()
         fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored}
         return asdict(Preprocessing(**fields))
     except (AttributeError, TypeError, ValueError) as error:

@@ -13,6 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from gpuq.files import destination, replacing_together
+from gpuq.inference import classes
 from gpuq.inference.names import as_csv_cell, as_line
 
 FORMATS = (".csv", ".npy", ".npz")
@@ -60,7 +61,7 @@ class Results:
         if len(outputs) > 1 and self._format != ".npz":
             raise ValueError(f"the model has {len(outputs)} outputs, so --out must be an .npz file")
         row = next(iter(outputs.values()))[0]
-        if self.top and not _is_scores(row.shape):
+        if self.top and not classes.count(row.shape):
             raise ValueError(f"--top needs one score for each class, but a result has shape {row.shape}")
         if self._format == ".csv" and row.size > MAX_CSV_COLUMNS and not self.top:
             raise ValueError(f"results of shape {row.shape} do not fit a CSV row: use an .npy or .npz file")
@@ -100,7 +101,7 @@ class Results:
             file.write(",".join(["input", *_csv_columns(shape, self.top)]) + "\n")
             for name in self._read_names():
                 row = np.frombuffer(spool.read(prod(shape) * dtype.itemsize), dtype)
-                cells = _class_cells(row, self.top) if _is_scores(shape) else row
+                cells = _class_cells(row, self.top) if classes.count(shape) else row
                 file.write(",".join([as_csv_cell(name), *map(str, cells)]) + "\n")
 
 
@@ -109,23 +110,18 @@ def names_file(path: Path) -> Path | None:
     return path.with_suffix(".names.txt") if path.suffix.lower() == ".npy" else None
 
 
-def _is_scores(shape: tuple[int, ...]) -> bool:
-    """Whether a result is one vector, unlike a map or a list of keypoints."""
-    return prod(shape) == max(shape, default=1) > 0
-
-
 def _csv_columns(shape: tuple[int, ...], top: int | None) -> list[str]:
     if top:
         ranks = range(1, min(top, prod(shape)) + 1)
         return [f"{column}_{rank}" for rank in ranks for column in ("class", "score")]
-    if _is_scores(shape):
+    if classes.count(shape):
         return ["class", *(f"output_{index}" for index in range(prod(shape)))]
     return ["_".join(["output", *map(str, index)]) for index in np.ndindex(shape)]
 
 
 def _class_cells(row: np.ndarray, top: int | None) -> list[Any]:
     """The best class and every value, or the `top` classes and their values. NaN has no best class."""
-    best = np.argsort(-row.astype(np.float64), kind="stable")[: top or 1]
+    best = classes.best(row, top or 1)
     if np.isnan(row).any():
         return ["", np.nan] * len(best) if top else ["", *row]
     return [cell for index in best for cell in (index, row[index])] if top else [best[0], *row]

@@ -31,6 +31,8 @@ class Batch(NamedTuple):
 
 
 class Source(ABC):
+    row_shape: tuple[int, ...]  # of one input
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -72,6 +74,13 @@ class Photos(Source):
 
     def __init__(self, folder: Path, names: list[str], preprocessing: Preprocessing) -> None:
         self.folder, self.names, self.preprocessing = folder, names, preprocessing
+        self.dtype = torch.float32  # or an integer type, for a model that takes plain pixels
+        size, channels = preprocessing.size, preprocessing.channels
+        self.row_shape = (*size, channels) if preprocessing.channels_last else (channels, *size)
+
+    def subfolders(self) -> set[str]:
+        """Those at the top that hold images."""
+        return {name.partition("/")[0] for name in self.names if "/" in name}
 
     def __len__(self) -> int:
         return len(self.names)
@@ -98,7 +107,11 @@ class Photos(Source):
                 names.append(self.names[index])
             except ValueError as error:
                 unreadable.append(Unreadable(self.names[index], str(error)))
-        x = self.preprocessing.normalize(torch.from_numpy(np.stack(pixels)).to(device)) if pixels else None
+        if not pixels:
+            return Batch(names, None, unreadable)
+        x = self.preprocessing.normalize(torch.from_numpy(np.stack(pixels)).to(device))
+        if not self.dtype.is_floating_point:
+            x = x.round().clamp(torch.iinfo(self.dtype).min, torch.iinfo(self.dtype).max).to(self.dtype)
         return Batch(names, x, unreadable)
 
 
@@ -115,6 +128,7 @@ class Rows(Source):
         if len(self.shape) != len(sizes) or any(n not in ("any", m) for n, m in zip(sizes, self.shape)):
             wanted = ", ".join(map(str, sizes))
             raise ValueError(f"{str(path)!r} has shape {array.shape}, but the model takes ({wanted})")
+        self.row_shape = self.shape[1:]
         if not array.size:
             raise ValueError(f"{str(path)!r} holds no values: its shape is {array.shape}")
 

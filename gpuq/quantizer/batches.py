@@ -21,11 +21,13 @@ def as_iterable(calibration: Any, signature: Signature) -> Iterable[Any]:
     return calibration
 
 
-def read_batches(calibration: Iterable[Any], signature: Signature) -> Iterator[dict[str, torch.Tensor]]:
+def read_batches(
+    calibration: Iterable[Any], signature: Signature, argument: str = "calibration"
+) -> Iterator[dict[str, torch.Tensor]]:
     """Each batch's inputs by name, without its labels. Empty batches are skipped."""
     first = None
     for index, item in enumerate(calibration):
-        where = f"calibration batch {index}"
+        where = f"{argument} batch {index}"
         batch = {name: _tensor(value, where) for name, value in signature.bind(item, where).items()}
         ranks = {name: x.dim() for name, x in batch.items()}
         first = first or ranks

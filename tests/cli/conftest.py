@@ -1,3 +1,4 @@
+import socket
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 import gpuq
 from gpuq import cli
 from gpuq.inference.preprocessing import Preprocessing
+from tests.support import run_python
 
 PREPROCESSING = Preprocessing((16, 16), mean=(0.4, 0.5, 0.6), std=(0.2, 0.3, 0.25))
 
@@ -20,6 +22,14 @@ def small_classifier():
 def normalized(pixels):
     mean, std = np.float32(PREPROCESSING.mean), np.float32(PREPROCESSING.std)
     return torch.from_numpy((pixels / np.float32(255) - mean) / std).permute(0, 3, 1, 2)
+
+
+def in_two_processes(*words):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    environment = {"GLOO_SOCKET_IFNAME": "lo"}
+    return run_python(*torchrun, f"--master-port={port}", "-m", "gpuq", *words, env=environment, timeout=300)
 
 
 @pytest.fixture(scope="session")

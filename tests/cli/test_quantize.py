@@ -1,3 +1,5 @@
+import json
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +85,59 @@ def test_mistakes(command, saved, photos, pixels):
     assert Path(source).read_bytes() == before and not Path("m").exists()
 
 
+@pytest.mark.parametrize("free", [True, False])
+def test_from_an_exported_program_to_results(command, photos, pixels, free):
+    shapes = [{0: torch.export.Dim.DYNAMIC}] if free else None
+    program = torch.export.export(small_classifier(), (normalized(pixels[:4]),), dynamic_shapes=shapes)
+    torch.export.save(program, "float.pt2")
+    Path("names.txt").write_text("a\nb\nc\nd\ne\n")
+    command(
+        "quantize", "float.pt2", photos, "--out", "m.gpuq", "--classes", "names.txt", "--count", 9, *SCALING
+    )
+    command("run", "m.gpuq", photos, "--out", "y.npy", "--batch", 5)
+    assert is_int8("m.gpuq") and gpuq.load("m.gpuq").metadata["classes"] == list("abcde")
+    assert relative_error(np.load("y.npy"), small_classifier()(normalized(pixels))) < 0.03
+    figures = json.loads(command("eval", "m.gpuq", photos, "--against", "float.pt2", "--json").out)
+    assert figures["inputs"] == 11 and len(figures["layers"]) == 3
+    assert 0 < figures["layers"]["3"]["error"] == pytest.approx(figures["outputs"]["output"]["error"], 1e-3)
+
+
+def test_a_model_that_takes_camera_frames(command, photos, pixels):
+    class Camera(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = small_classifier()
+
+        def forward(self, frames):
+            return self.net(frames.permute(0, 3, 1, 2) / 255)
+
+    frames = torch.from_numpy(pixels)
+    torch.export.save(torch.export.export(Camera(), (frames,)), "float.pt2")
+    assert not command("quantize", "float.pt2", photos, "--out", "m.gpuq").err
+    command("run", "m.gpuq", photos, "--out", "y.npy")
+    assert relative_error(np.load("y.npy"), Camera()(frames)) < 0.03
+    assert "agreement" in command("eval", "m.gpuq", photos, "--against", "float.pt2").out
+
+
+def test_a_piped_report_keeps_names_whole(command, photos, pixels):
+    name = "backbone_" * 20
+    model = torch.nn.Sequential(OrderedDict({name: small_classifier()}))
+    torch.export.save(torch.export.export(model, (normalized(pixels),)), "float.pt2")
+    assert f"{name}.3 " in command("quantize", "float.pt2", photos, "--out", "m", *SCALING).out
+
+
+def test_files_that_are_no_program(command, photos):
+    torch.save(small_classifier().state_dict(), "weights.pth")
+    assert "is a checkpoint" in command("quantize", "weights.pth", photos, "--out", "m", status=1).err
+    Path("weights.pth").rename("weights.pt2")
+    assert "weights.pt2" in command("quantize", "weights.pt2", photos, "--out", "m", status=1).err
+    Path("empty.pt2").touch()
+    assert "not a whole file" in command("quantize", "empty.pt2", photos, "--out", "m", status=1).err
+
+
 def test_an_unknown_name(command, photos):
     pytest.importorskip("timm")
+    Path("other").mkdir()
+    Path("other/config.json").write_text('{"architectures": ["ResNetForImageClassification"]}')
+    assert "not a timm model" in command("quantize", "local-dir:other", photos, "--out", "m", status=1).err
     assert "neither a file nor" in command("quantize", "resnet19", photos, "--out", "m", status=1).err

@@ -1,7 +1,6 @@
 import csv
 import json
 import os
-import socket
 import threading
 from pathlib import Path
 
@@ -14,8 +13,7 @@ import gpuq
 from gpuq.graph.ir import Graph
 from gpuq.graph.model import Model
 from gpuq.inference.sources import Rows
-from tests.cli.conftest import normalized
-from tests.support import run_python
+from tests.cli.conftest import in_two_processes, normalized
 
 NAMES = [f"{index:02}.png" for index in range(11)]
 
@@ -71,6 +69,18 @@ def test_top_classes(command, saved, photos):
     assert header == ["input", "class_1", "score_1", "class_2", "score_2"]
     assert_array_equal(np.int64([row[1::2] for row in rows]), classes)
     assert_array_equal(np.float32([row[2::2] for row in rows]), scores)
+
+
+def test_without_a_file_the_best_classes_are_printed(command, saved, photos):
+    scores, best = torch.from_numpy(saved.outputs[3]).topk(2)
+    lines = command("run", saved.path, photos, "--top", 2).out.splitlines()
+    assert lines[3] == f"03.png: class {best[0]} ({scores[0]:.3g}), class {best[1]} ({scores[1]:.3g})"
+    model = gpuq.load(saved.path)
+    model.metadata["classes"] = [f"n0000000{index} kind\x1b{index}, other name" for index in range(5)]
+    gpuq.save(model, "named.gpuq")
+    printed = command("run", "named.gpuq", photos / "03.png").out
+    assert printed.startswith(f"03.png: kind\\x1b{best[0]} (") and printed.count("kind") == 5
+    assert "give --out" in command("run", save_echo((1, 3, 16, 16)), photos, status=1).err
 
 
 def test_unreadable_files_are_named_and_the_rest_kept(command, saved, photos):
@@ -287,19 +297,7 @@ def test_two_processes_write_the_same_file(command, saved, photos):
     (photos / "04.png").write_bytes(b"")  # in the second process's first batch
     words = ["run", saved.path, photos, "--batch", 4, "--device", "cpu", "--out"]
     command(*words, "alone.csv", status=3)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    result = run_python(
-        *torchrun,
-        f"--master-port={port}",
-        "-m",
-        "gpuq",
-        *words,
-        "shared.csv",
-        env={"GLOO_SOCKET_IFNAME": "lo"},
-        timeout=300,
-    )
+    result = in_two_processes(*words, "shared.csv")
     assert "10 of 11 rows" in result.stdout and "2 cpu processes" in result.stdout, result.stderr
     assert result.returncode != 0 and result.stderr.count("cannot read '04.png'") == 1
     assert Path("shared.csv").read_bytes() == Path("alone.csv").read_bytes()

@@ -1,0 +1,110 @@
+"""Runs a quantized graph and its float source side by side, and compares each layer's result."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+import gpuq
+from gpuq.graph import guards
+from gpuq.graph.infer import infer
+from gpuq.graph.ir import Graph
+from gpuq.graph.model import Model
+from gpuq.graph.passes.ends import with_float_ends
+from gpuq.graph.program import Program
+from gpuq.inference.difference import Difference, as_float, errors_of
+from gpuq.quant import RANGES, QTensor, unchecked
+
+
+class LayerPairs:
+    """The graphs run as they are written: lowering would pad and reorder their channels."""
+
+    def __init__(self, model: Graph, reference: Graph, devices: Sequence[torch.device]) -> None:
+        self.sources = _sources(model, reference)
+        self._model, self._reference = map(_Walker, (model, reference), devices)
+
+    def differences(self, inputs: Sequence[torch.Tensor], rows: int | None) -> dict[str, Difference]:
+        """By layer, in running order, for the first `rows` of the batch."""
+        if any(
+            guards.broken_guard(w.graph, [x.shape for x in inputs]) for w in (self._model, self._reference)
+        ):
+            return {}
+        differences, waiting, uses = {}, dict[str, Any](), Counter(self.sources.values())
+        expected_values = self._reference.values(inputs)
+        for name, actual in self._model.values(inputs):
+            if (source := self.sources.get(name)) is None:
+                continue
+            while source not in waiting:
+                known, value = next(expected_values)
+                if uses[known]:
+                    waiting[known] = value
+            uses[source] -= 1
+            expected = waiting[source] if uses[source] else waiting.pop(source)
+            if _is_real(actual) and _is_real(expected) and actual.shape == expected.shape:
+                kept = slice(rows) if rows and actual.shape[:1] == inputs[0].shape[:1] else ...
+                differences[name] = _difference(actual, expected, kept)
+        return differences
+
+
+def graph_of(model: Model) -> Graph:
+    """The graph that takes what a call of the model takes."""
+    return with_float_ends(model.graph, infer(model.graph)) if model.float_io else model.graph
+
+
+class _Walker:
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self.graph, self.device, self.program = graph, device, Program(graph, infer(graph), device)
+
+    def values(self, inputs: Sequence[torch.Tensor]) -> Iterator[tuple[str, Any]]:
+        given = []
+        for declared, x in zip(self.graph.inputs, inputs):
+            x = x.to(self.device, declared.dtype)
+            given.append(x if declared.qparams is None else unchecked(x, declared.qparams))
+            yield declared.name, given[-1]
+        for node, value in self.program.walk(given, []):
+            yield node.name, value
+
+
+def _sources(model: Graph, reference: Graph) -> dict[str, str]:
+    """For each layer, the reference's value that it stands for: that of the last op that went into it."""
+    order = {node.name: index for index, node in enumerate(reference.nodes)}
+    weighted = {node.name for node in reference.nodes if node.traits.weighted}
+    inputs = {ours.name: theirs.name for ours, theirs in zip(model.inputs, reference.inputs)}
+    sources: dict[str, str] = {}
+    for node in model.nodes:
+        if node.op == "quantize" and node.x in inputs:
+            sources[node.name] = inputs[node.x]
+        elif not (node.traits.is_view or node.traits.is_free or node.op in ("quantize", "dequantize")):
+            known = [name for name in (node.name, *node.fused) if name in order]
+            layer, _, part = node.name.rpartition(".")
+            if known:
+                sources[node.name] = max(known, key=order.__getitem__)
+                weighted.difference_update(known)
+            elif (
+                part in ("add", "activation") and layer in sources
+            ):  # a layer's epilogue, which runs in float
+                sources[node.name] = sources.pop(layer)
+    # Between unrelated graphs, a few names such as "add" may match by chance.
+    return {} if 2 * len(weighted) > sum(node.traits.weighted for node in reference.nodes) else sources
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, QTensor) or (isinstance(value, torch.Tensor) and value.is_floating_point())
+
+
+def _real(value: Any) -> torch.Tensor:
+    return as_float(gpuq.dequantize(value) if isinstance(value, QTensor) else value)
+
+
+def _difference(actual: Any, expected: Any, kept: Any) -> Difference:
+    wanted = _real(expected).to(actual.device)[kept]
+    difference = Difference.of(errors_of(_real(actual)[kept], wanted), wanted)
+    if not isinstance(actual, QTensor) or actual.dtype.itemsize != 1:
+        return difference
+    q, rank = actual.qparams, len(actual.shape)
+    shape = [n if q.axis is not None and axis == q.axis % rank else 1 for axis, n in enumerate(actual.shape)]
+    low, high = (_real(unchecked(actual.data.new_full(shape, end), q)) for end in RANGES[q.dtype])
+    step = (high - low) / 255
+    return replace(difference, clipped_values=int(((wanted < low - step) | (wanted > high + step)).sum()))
