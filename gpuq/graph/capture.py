@@ -52,7 +52,8 @@ def warm_up(model: torch.nn.Module, *examples: Example, batches: Iterable[int] =
         raise TypeError("warm_up needs an example input")
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         raise ValueError(f"batches must be whole numbers of 1 or more, got {sizes}")
-    calls = [(inputs, size) for inputs in map(_tensors, examples) for size in sizes or [None]]
+    each: Sequence[int | None] = sizes if sizes else (None,)
+    calls = [(inputs, size) for inputs in map(_tensors, examples) for size in each]
 
     def elements(call: tuple[Inputs, int | None]) -> int:
         inputs, size = call
@@ -258,7 +259,7 @@ def _shape(x: torch.Tensor, size: int | None) -> tuple[int, ...]:
 
 def _axis_order(x: torch.Tensor) -> tuple[int, ...]:
     """Outermost first. A float layer's last bits may depend on it."""
-    return tuple(sorted(range(x.dim()), key=lambda axis: -x.stride(axis)))
+    return tuple(sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True))
 
 
 def _like(x: torch.Tensor, size: int | None) -> torch.Tensor:

@@ -72,9 +72,7 @@ class Comparer:
         rows = _rows(inputs)
         if isinstance(inputs[0], list) and isinstance(expected, (list, tuple)) and len(expected) == rows:
             # A list of images gives a list of results, as in torchvision's detectors.
-            each = (
-                self._outputs([name], 1, *pair, whole=True) for name, *pair in zip(names, actual, expected)
-            )
+            each = (self._outputs([name], 1, a, b, whole=True) for name, a, b in zip(names, actual, expected))
             total = sum(each, Comparison())
         else:
             total = self._outputs(names, rows, actual, expected)

@@ -52,7 +52,7 @@ class Evaluator:
     def __call__(self, names: list[str], x: torch.Tensor) -> Evaluation:
         x = predict.filled_up(self.model, x, self.batch_size, self._is_fixed)
         results = self.comparer.results([x]) if self.comparer else [self.model(x)]
-        comparison = self.comparer and self.comparer.measure([x], names, *results)
+        comparison = self.comparer.measure([x], names, *results) if self.comparer else None
         if self.labels is None:
             return Evaluation(len(names), (), comparison)
         labels = np.array([self.labels[name.partition("/")[0]] for name in names])

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,7 +91,7 @@ def scores(outputs: Iterable[Any], rows: int) -> Any:
 
 
 def _is_scores(y: Any, rows: int) -> bool:
-    shape = getattr(y, "shape", ())
+    shape: Sequence[int] = getattr(y, "shape", ())
     return (classes.count(shape[1:]) or 0) > 1 and shape[0] == rows
 
 
