@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from itertools import chain
 from math import isfinite
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import RenderableType
 from rich.table import Table
@@ -27,8 +27,10 @@ from gpuq.cli._outputs import protect_inputs
 from gpuq.extras import require
 from gpuq.inference import classes, distributed, float_models, predict
 from gpuq.inference.comparison import spaced
-from gpuq.inference.evaluation import Evaluation, Evaluator
 from gpuq.inference.sources import Photos, Source
+
+if TYPE_CHECKING:
+    from gpuq.inference.evaluation import Evaluation
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
@@ -46,6 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from gpuq.inference.evaluation import (
+        Evaluator,
+    )  # it imports the tracer, which other commands can do without
+
     if not args.against and (args.plot or args.no_layers):
         raise ValueError(f"{'--plot' if args.plot else '--no-layers'} needs --against")
     if args.plot:
@@ -117,7 +123,7 @@ def _labels(
 
 
 def _tables(
-    total: Evaluation, args: argparse.Namespace, names: list[str] | None, labels: dict[str, int] | None
+    total: "Evaluation", args: argparse.Namespace, names: list[str] | None, labels: dict[str, int] | None
 ) -> Iterator[RenderableType]:
     if total.comparison:
         yield from total.comparison.tables(lambda index: classes.label(index, names))
@@ -130,7 +136,7 @@ def _tables(
         yield Text(f"Accuracy on {total.inputs} images of {found} classes, with 95% confidence intervals.")
 
 
-def _as_json(total: Evaluation) -> dict[str, Any]:
+def _as_json(total: "Evaluation") -> dict[str, Any]:
     def number(value: float) -> float | None:
         return value if isfinite(value) else None  # JSON has no infinity
 

@@ -12,7 +12,6 @@ import gpuq
 from gpuq.core.torch_internals import pytree
 from gpuq.graph.ir import Input
 from gpuq.importers.files import files_read
-from gpuq.importers.pytorch import internals
 from gpuq.inference import predict, pretrained
 from gpuq.inference.sources import Source
 
@@ -57,6 +56,8 @@ def load(name: str, device: torch.device) -> FloatModel:
 
 def _exported(path: Path, device: torch.device) -> FloatModel:
     from torch.export.passes import move_to_device_pass
+
+    from gpuq.importers.pytorch import internals
 
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):

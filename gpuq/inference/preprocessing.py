@@ -54,7 +54,9 @@ class Preprocessing:
         """The model's input for uint8 pixels of shape (N, height, width, channels), on their device."""
         # Tensors as divisors: CUDA multiplies by the reciprocal of a number, which changes the last bit.
         white, mean, std = (torch.tensor(v, device=pixels.device) for v in ((255.0,), self.mean, self.std))
-        x = (pixels.flip(-1) if self.bgr else pixels).div(white).sub_(mean).div_(std)
+        # A whole row of each, since the CPU is several times slower with a last axis of 3.
+        mean, std = (v.expand(pixels.shape[2:]).contiguous() for v in (mean, std))
+        x = (pixels.flip(-1) if self.bgr else pixels).float().div_(white).sub_(mean).div_(std)
         return x if self.channels_last else x.permute(0, 3, 1, 2)
 
     def remember_in(self, model: Model) -> None:
