@@ -5,8 +5,11 @@ Each module here is a subcommand: its docstring is the help, `add_arguments(pars
 """
 
 import argparse
+import io
+import os
 import pkgutil
 import re
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -21,9 +24,16 @@ USER_ERRORS = (ValueError, TypeError, OSError, ImportError, RuntimeError, Memory
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a letter of a file's or a class's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with signals.raising_on_interrupt():
-            return import_module(f"{__name__}.{args.command}").run(args)
+            status = import_module(f"{__name__}.{args.command}").run(args)
+            sys.stdout.flush()
+            return status
+    except BrokenPipeError:  # as when `head` has read enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for Python's own last flush
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         print(f"gpuq {args.command}: interrupted", file=sys.stderr)
         return signals.INTERRUPTED
