@@ -29,6 +29,14 @@ def check_shapes(graph: Graph, shapes: Shapes) -> None:
         )
 
 
+def takes(graph: Graph, shapes: Shapes) -> bool:
+    try:
+        check_shapes(graph, shapes)
+    except ValueError:
+        return False
+    return True
+
+
 def broken_guard(graph: Graph, shapes: Shapes) -> Guard | None:
     for guard in graph.guards:
         if not _holds(guard, shapes):

@@ -1,7 +1,8 @@
 """Runs the source model itself, to find what a trace cannot show."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import fx
 
 from gpuq.core.torch_internals import pytree
-from gpuq.importers.pytorch.export import explain
+from gpuq.importers.pytorch.export import StateError, explain, silence
 from gpuq.precision import true_float32
 
 # Far above float32's rounding through a deep network, and far below int8's.
@@ -24,6 +25,10 @@ def device_of(model: torch.nn.Module) -> torch.device:
 
 def private_copy(model: torch.nn.Module) -> torch.nn.Module:
     """In float32 and eval mode."""
+    return eval_copy(model).float()
+
+
+def eval_copy(model: torch.nn.Module) -> torch.nn.Module:
     # Hooks such as weight_norm leave computed tensors on a module, which deepcopy refuses.
     computed = {
         id(value): value.detach().clone()
@@ -31,20 +36,27 @@ def private_copy(model: torch.nn.Module) -> torch.nn.Module:
         for value in vars(module).values()
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
-    model = copy.deepcopy(model, computed).float()
+    model = copy.deepcopy(model, computed)
     # An exported module has no modes, and raises when asked to change them.
     return model if isinstance(model, fx.GraphModule) and "eval" in vars(model) else model.eval()
 
 
-def results(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors that it returns. Each call draws the same random numbers, and leaves the inputs alone."""
-    gpus = [x.device for x in inputs[:1] if x.is_cuda]
-    with torch.random.fork_rng(gpus), torch.no_grad(), true_float32():
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """A call within draws the same random numbers each time, and logs nothing."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), torch.no_grad(), true_float32(), silence():
         for generator in (
             torch.default_generator,
             *(torch.cuda.default_generators[gpu.index] for gpu in gpus),
         ):
             generator.manual_seed(0)
+        yield
+
+
+def results(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors that it returns. The inputs are left alone."""
+    with repeatable(inputs[0].device):
         returned = pytree.tree_leaves(function(*[x.clone() for x in inputs]))
     return [y.clone() for y in returned if isinstance(y, torch.Tensor)]
 
@@ -76,7 +88,7 @@ def stateless_results(model: torch.nn.Module, inputs: Sequence[torch.Tensor]) ->
     if not changed and all(agree(result, fresh) for result in later):
         return first
     changed = changed or [name for name, now in _attributes(model).items() if attributes.get(name) is not now]
-    raise ValueError(
+    raise StateError(
         f"model keeps state between calls{f' ({changed[0]!r})' if changed else ''}, even in eval mode, "
         "and a quantized model has none. Take the state as an input and return it, or stop the update"
     )

@@ -15,6 +15,7 @@ from torch.export import Dim, ExportedProgram
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gpuq.importers.pytorch import internals
+from gpuq.importers.pytorch.disguise import Namespace, plain_sizes
 
 # Padding that is computed from the size doubles the formulas in each layer, and tracing then takes minutes.
 _LONGEST_FORMULA = 160
@@ -33,11 +34,20 @@ class TraceError(ValueError):
     """torch.export failed on the model's code."""
 
 
+class StateError(ValueError):
+    """The model acts in eval mode as if it were training, which is more likely a slip than its design."""
+
+
 class LongFormulaError(Exception):
     pass
 
 
-def export(model: torch.nn.Module, inputs: Sequence[torch.Tensor], is_free: Callable[[int], bool]) -> Export:
+def export(
+    model: torch.nn.Module,
+    inputs: Sequence[torch.Tensor],
+    is_free: Callable[[int], bool],
+    namespaces: list[Namespace],
+) -> Export:
     """Traces `model`, which it may change. The axes that `is_free` picks stay free where the code allows."""
     for module in model.modules():
         module.register_forward_pre_hook(_refuse_long_formulas)
@@ -46,8 +56,8 @@ def export(model: torch.nn.Module, inputs: Sequence[torch.Tensor], is_free: Call
     for x in inputs:
         free[x] = {axis: Dim.AUTO for axis in range(x.dim()) if is_free(axis)}
     try:
-        with _silence(), torch.no_grad():
-            with internals.recorded_decisions() as decisions:
+        with silence(), torch.no_grad():
+            with internals.recorded_decisions() as decisions, plain_sizes(namespaces):
                 program = torch.export.export(model, inputs, dynamic_shapes=free, strict=False)
             # Removing mutations takes several times as long as the export, and few models need it.
             pure = program if _is_plain(program.graph) else program.run_decompositions({})
@@ -66,7 +76,7 @@ def explain(failure: str, model: torch.nn.Module, inputs: Sequence[torch.Tensor]
             where = f"module {paths[id(vars(module))]!r} ({type(module).__name__})"
         line = internals.place(frame, number) or line
     cause = str(error).strip().partition("\n")[0]
-    if "data-dependent" in cause:
+    if reads_values(error):
         cause = "its code depends on the values in a tensor"
         advice = "Use tensor ops such as torch.where there, or move that step out of the model"
     else:
@@ -75,8 +85,12 @@ def explain(failure: str, model: torch.nn.Module, inputs: Sequence[torch.Tensor]
     return f"{failure} {where}{f' at {line}' if line else ''}, for inputs {shapes}: {cause}. {advice}"
 
 
+def reads_values(error: BaseException | None) -> bool:
+    return "data-dependent" in str(error).strip().partition("\n")[0]
+
+
 @contextmanager
-def _silence() -> Iterator[None]:
+def silence() -> Iterator[None]:
     """torch.export logs the tracebacks of errors that it survives, and prints its graph when it fails."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)

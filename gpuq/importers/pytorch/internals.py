@@ -109,8 +109,13 @@ def first_symbols(size: Any) -> set[Any]:
     return set() if isinstance(size, int) else size.node._expr.free_symbols
 
 
-def example(size: Any) -> int:
-    return size if isinstance(size, int) else int(size.node.hint)
+def example(size: Any) -> Any:
+    return size if isinstance(size, int) else size.node.pytype(size.node.hint)
+
+
+def has_example(size: Any) -> bool:
+    """False for a number that is read from a tensor."""
+    return size.node.hint is not None
 
 
 def substituted(condition: Any, size: Any) -> Any:

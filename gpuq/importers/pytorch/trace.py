@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import sympy
@@ -11,9 +11,11 @@ import torch
 
 from gpuq.graph import guards
 from gpuq.graph.evaluate import evaluate
+from gpuq.graph.infer import infer
 from gpuq.graph.ir import Graph
 from gpuq.importers.pytorch import eager, internals
-from gpuq.importers.pytorch.export import Export, LongFormulaError, TraceError, export
+from gpuq.importers.pytorch.disguise import users_of_builtins
+from gpuq.importers.pytorch.export import Export, LongFormulaError, TraceError, export, reads_values
 from gpuq.importers.pytorch.symbols import UnknownSizeError, is_fixed
 from gpuq.importers.pytorch.translate import translate
 
@@ -25,28 +27,48 @@ _LARGEST_ZOOM = 64
 _ODD_ZOOM = 11
 
 
+class PathError(ValueError):
+    """Two calibration batches need different traces."""
+
+
 class Trace:
     """`graph` computes what `model` does in eval mode and float32, and shares no tensor with it."""
 
     def __init__(self, model: torch.nn.Module, example: Batch) -> None:
         self._model, self._device = model, eager.device_of(model)
         self._example = [x.to(self._device) for x in example]
+        self._namespaces = users_of_builtins(partial(eager.results, eager.private_copy(model), self._example))
         self.graph = self._best()
+        infer(self.graph)  # refuses a shape that depends on values
 
     def admit(self, batch: Batch) -> Batch:
         """Returns a calibration batch, once the graph is known to take its shapes."""
         shapes, first = _shapes(batch), _shapes(self._example)
-        if not self._has_fixed_axes(shapes) or (guard := guards.broken_guard(self.graph, shapes)) is None:
+        if guards.takes(self.graph, shapes):
             return batch
         inputs = [x.to(self._device, declared.dtype) for x, declared in zip(batch, self.graph.inputs)]
-        if _gives(self.graph, inputs, eager.checked_results(eager.private_copy(self._model), inputs)):
+        fits = guards.takes(replace(self.graph, guards=()), shapes)
+        try:
+            wanted = eager.checked_results(eager.private_copy(self._model), inputs)
+        except ValueError:
+            if fits:
+                raise
+            return batch  # the source takes one size too, and calibration cuts the batch to it or refuses it
+        if fits and _gives(self.graph, inputs, wanted):
             self.graph.verified_shapes.append(shapes)
-        elif not all(new[1:] == old[1:] and new <= old for new, old in zip(shapes, first)):  # a short batch
-            raise ValueError(
-                f"calibration has {guards.describe(self.graph, shapes)}, for which the model's code takes "
-                f"another path than for the first batch, where {guard.message}. Quantize it once for each"
-            )
-        return batch
+            return batch
+        guard = guards.broken_guard(self.graph, shapes) if fits else None
+        cause = (
+            f"where {guard.message}" if guard else "whose size it uses as a plain number, as in `range(n)`"
+        )
+        only_batch = all(new[1:] == old[1:] for new, old in zip(shapes, first))
+        advice = (
+            "Give batches of one size, as with drop_last=True" if only_batch else "Quantize it once for each"
+        )
+        raise PathError(
+            f"calibration has {guards.describe(self.graph, shapes)}, for which the model's code takes "
+            f"another path than for the first batch, {cause}. {advice}"
+        )
 
     def _best(self) -> Graph:
         """The first candidate that gives the model's results. Code may act differently on a symbolic size."""
@@ -76,7 +98,13 @@ class Trace:
                     yield from self._traced(shapes, is_free)
                 except (TraceError, UnknownSizeError) as error:  # a fault of the model comes up again below
                     too_long = too_long or isinstance(error.__cause__, LongFormulaError)
-        yield translate(self._export(true, lambda _: False))
+                    if reads_values(error.__cause__) or isinstance(error, UnknownSizeError):
+                        _ = self._fixed  # if this fails too, so would all those between
+        yield self._fixed
+
+    @cached_property
+    def _fixed(self) -> Graph:
+        return translate(self._export(_shapes(self._example), lambda _: False))
 
     def _traced(self, shapes: guards.Shapes, is_free: Axes) -> Iterator[Graph]:
         """Trace at these shapes, and yield the graphs that also accept the example's shapes."""
@@ -86,9 +114,7 @@ class Trace:
                 exports.insert(0, self._export(larger, is_free))
         true = _shapes(self._example)
         for graph in map(translate, exports):
-            try:
-                guards.check_shapes(graph, true)
-            except ValueError:
+            if not guards.takes(graph, true):
                 continue
             traced = graph.inputs
             graph.inputs = [replace(x, shape=shape) for x, shape in zip(traced, true)]
@@ -98,13 +124,7 @@ class Trace:
 
     def _export(self, shapes: guards.Shapes, is_free: Axes) -> Export:
         inputs = [x.new_empty(shape) for x, shape in zip(self._example, shapes)]  # a trace reads no values
-        return export(eager.private_copy(self._model), inputs, is_free)
-
-    def _has_fixed_axes(self, shapes: guards.Shapes) -> bool:
-        with suppress(ValueError):
-            guards.check_shapes(replace(self.graph, guards=()), shapes)
-            return True
-        return False
+        return export(eager.private_copy(self._model), inputs, is_free, self._namespaces)
 
 
 def _shapes(batch: Batch) -> tuple[tuple[int, ...], ...]:

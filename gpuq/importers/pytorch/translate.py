@@ -14,7 +14,7 @@ from gpuq.graph import aten
 from gpuq.graph.ir import Graph
 from gpuq.importers.pytorch import internals, rules  # noqa: F401
 from gpuq.importers.pytorch.builder import RULES, TorchBuilder
-from gpuq.importers.pytorch.export import Export
+from gpuq.importers.pytorch.export import Export, StateError
 from gpuq.importers.pytorch.guards import list_guards
 from gpuq.importers.pytorch.symbols import Symbols, free_axes
 
@@ -33,7 +33,7 @@ def _refuse_training(node: Any) -> None:
     is_idle = 0 in (given.get("p"), given.get("dropout")) or given.get("running_mean", True) is None
     if trains and not is_idle:
         path = internals.module_of(node).path
-        raise ValueError(
+        raise StateError(
             f"{f'module {path!r}' if path else 'model'} calls {node.target.overloadpacket.__name__} as in "
             "training, even in eval mode. Make that call follow `self.training`"
         )

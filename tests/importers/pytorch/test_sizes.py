@@ -1,6 +1,7 @@
 """Which sizes a traced model takes, and that it goes on refusing the others."""
 
 import copy
+import numbers
 
 import pytest
 import torch
@@ -65,13 +66,9 @@ CONDITIONS = {
     "half as high as its channels": (rows, (1, 2, 6), [(2, 4, 3), (1, 7, 5)], []),
     "no crop": (crop_mean, (2, 4, 8), [(1, 6, 2)], [(2, 7, 8)]),
     "second image": (lambda n, x: n.conv(x) - n.conv(x)[1], (3, 8, 8), [(2, 4, 4)], [(1, 8, 8)]),
-    "length": (lambda n, x: n.conv(x) / len(x), (1, 8, 8), [(1, 4, 5)], [(2, 8, 8)]),
-    "type of a size": (
-        lambda n, x: n.conv(x) + isinstance(x.size(2), int),
-        (2, 8, 8),
-        [(1, 8, 8)],
-        [(2, 9, 8)],
-    ),
+    "length": (lambda n, x: n.conv(x).view(len(x), -1) / len(x), (1, 8, 8), [(3, 4, 5)], []),
+    "loop": (lambda n, x: sum(n.conv(x)[i] for i in range(len(x))), (1, 8, 8), [(1, 4, 5)], [(2, 8, 8)]),
+    "type of a size": (lambda n, x: n.conv(x) + isinstance(x.size(2), int), (2, 8, 8), [(1, 9, 3)], []),
     "too small": (lambda n, x: F.unfold(n.conv(x), 4), (2, 8, 8), [(1, 4, 4)], [(2, 3, 8)]),
 }
 
@@ -83,6 +80,47 @@ def test_a_condition_on_sizes_is_kept(name):
     model = traced(net, example[0], 3, *example[1:])
     found = [size for size in (example, *taken, *refused) if takes(model, net, size[0], 3, *size[1:])]
     assert found == [example, *taken]
+
+
+def matches(x):
+    match x.shape[2]:
+        case int(height) if height > 10:
+            return True
+    return False
+
+
+# Each is false at a height of 8, so a trace that saw a symbol would agree with the model there.
+TALL = {
+    "isinstance": lambda x: isinstance(x.size(2), int) and x.size(2) > 10,
+    "abstract type": lambda x: isinstance(x.size(2), numbers.Integral) and x.size(2) > 10,
+    "float": lambda x: isinstance(x.size(2) / 2, float) and x.size(2) > 10,
+    "type": lambda x: type(x.size(2)) is int and x.size(2) > 10,
+    "name of the type": lambda x: type(x.size(2)).__name__ == "int" and x.size(2) > 10,
+    "type of a tensor": lambda x: type(x) is torch.Tensor and x.size(2) > 10,
+    "match": matches,
+    "identity": lambda x: (x.size(2) > 10) is True,
+    "str": lambda x: str(x.size(2)) == "12",
+    "f-string": lambda x: f"{x.size(2):03d}" in {"012"},
+    "text of a shape": lambda x: "12" in repr(x.shape[2:3]),
+}
+
+
+@pytest.mark.parametrize("name", TALL)
+def test_a_size_acts_as_a_plain_number(name):
+    net = Net(lambda n, x: n.conv(x) * (2 if TALL[name](x) else 1))
+    model = traced(net, 2, 3, 8, 8)
+    assert not takes(model, net, 2, 3, 12, 8)
+    assert takes(model, net, 3, 3, 8, 5)
+    assert not {"type", "len"} & globals().keys()
+
+
+def test_a_size_in_a_message_stays_free():
+    def checked(net, x):
+        torch._assert(x.shape[2] % 2 == 0, f"the height of {x.shape} is odd")
+        return net.conv(x)
+
+    net = Net(checked)
+    assert takes(traced(net, 2, 3, 8, 8), net, 1, 3, 12, 5)
 
 
 @pytest.mark.parametrize("name", ["residual", "mobile", "shuffle", "unet"])
@@ -132,12 +170,20 @@ class TestCalibratedSizes:
         with pytest.raises(ValueError, match=r"calibration has 'x' of shape \(4, 3, 7, 8\).*test_sizes.py"):
             quantized(Net(by_parity), [noise(4, 3, 8, 8), noise(4, 3, 7, 8)])
 
-    def test_a_last_batch_of_one_does_not_stop_a_model_that_squeezes(self):
-        net, x = Net(lambda n, x: n.conv(x).mean((2, 3), keepdim=True).squeeze()), noise(9, 3, 4, 4)
-        model = quantized(net, x.split(4))
-        assert relative_error(model, net, x) < 0.05
-        with pytest.raises(ValueError, match=r"\(1, 3, 4, 4\).*squeeze"):
-            model(x[:1])
+    @pytest.mark.parametrize(
+        ("function", "cause"),
+        [
+            (lambda n, x: n.conv(x).mean((2, 3), keepdim=True).squeeze(), "squeeze"),
+            (lambda n, x: n.conv(x) / int(x.shape[0]), "plain number"),
+        ],
+    )
+    def test_a_short_last_batch_that_takes_another_path_is_refused(self, function, cause):
+        with pytest.raises(ValueError, match=rf"\(1, 3, 4, 4\).*{cause}.*drop_last"):
+            quantized(Net(function), noise(9, 3, 4, 4).split(4))
+
+    def test_a_short_last_batch_that_the_source_cannot_take_is_left_out(self):
+        net, x = Net(lambda n, x: n.conv(x).view(4, 64)), noise(9, 3, 4, 4)
+        assert relative_error(quantized(net, x.split(4)), net, x[:4]) < 0.05
 
     def test_a_batch_that_the_model_cuts_in_two_stays_whole(self):
         net, x = Net(lambda n, x: torch.sub(*n.conv(x).chunk(2))), noise(6, 3, 8, 8)
