@@ -55,6 +55,9 @@ class Interface:
         values: list[Any] = []
         dtype = None
         for value, x, converts in zip(declared, inputs, self.converts):
+            if not value.shape and isinstance(x, (int, float)):
+                kind = value.dtype if value.dtype.is_floating_point else None
+                x = torch.full((), x, dtype=kind, device=self.device)
             _check_input(value, x, device or self.device)
             if x.dtype != value.dtype:
                 dtype = dtype or x.dtype
@@ -62,8 +65,19 @@ class Interface:
             if value.qparams is not None:
                 value.qparams.check_shape(x.shape)
             values.append(x)
-        self._check_shapes(tuple([x.shape for x in inputs]))
+        self._check_shapes(tuple([x.shape for x in values]))
         return values, dtype
+
+    def takes(self, inputs: Sequence[torch.Tensor]) -> bool:
+        has_dtypes = all(_has_dtype(value, x) for value, x in zip(self.graph.inputs, inputs))
+        return has_dtypes and self.takes_shapes(tuple([x.shape for x in inputs]))
+
+    def takes_shapes(self, shapes: tuple[Any, ...]) -> bool:
+        try:
+            self._check_shapes(shapes)
+        except (IndexError, ValueError):  # the first, if inputs are missing
+            return False
+        return True
 
     def _check_shapes(self, shapes: tuple[torch.Size, ...]) -> None:
         """Once for each new set of shapes. A tracer's symbolic sizes cannot be remembered."""
@@ -110,11 +124,15 @@ class Interface:
         )
 
 
+def _has_dtype(declared: Input, x: torch.Tensor) -> bool:
+    return x.dtype == declared.dtype or (x.is_floating_point() and declared.dtype.is_floating_point)
+
+
 def _check_input(declared: Input, x: Any, device: torch.device) -> None:
     name = declared.name
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"input {name!r} must be a torch tensor, got {type(x).__name__}")
-    if x.dtype != declared.dtype and not (x.is_floating_point() and declared.dtype.is_floating_point):
+    if not _has_dtype(declared, x):
         wanted = "a float tensor" if declared.dtype.is_floating_point else f"of dtype {declared.dtype}"
         hint = ". With float_io=True, gpuq.load gives a model that takes floats" * bool(
             declared.qparams and x.is_floating_point()

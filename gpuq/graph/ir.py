@@ -131,6 +131,8 @@ class Graph:
 
     At `verified_shapes` a guard fails, but the graph gave the source model's results all the same.
     Calibration adds to that list, so the graphs that passes make share it.
+
+    `other_paths` are whole graphs for the batch sizes at which the source's code does something else.
     """
 
     inputs: list[Input] = field(default_factory=list)
@@ -139,6 +141,7 @@ class Graph:
     outputs: Any = ()
     guards: tuple[Guard, ...] = ()
     verified_shapes: list[tuple[tuple[int, ...], ...]] = field(default_factory=list)
+    other_paths: tuple["Graph", ...] = ()
 
     def __post_init__(self) -> None:
         self._taken = {*(x.name for x in self.inputs), *self.constants, *self.producers()}

@@ -70,8 +70,7 @@ class Model(Module):
 
     @listing_inputs
     def forward(self, /, *inputs: torch.Tensor, **named: torch.Tensor) -> Any:
-        runner = self._runner
-        values, dtype = runner.interface.enter(inputs, named)
+        runner, values, dtype = self._runner.enter(inputs, named)
         if is_traced():
             return runner.interface.leave(runner(values, dtype))
         try:
@@ -80,15 +79,19 @@ class Model(Module):
             _check_layers_take(self.graph, [x.shape for x in values])
             raise
 
+    def takes(self, *inputs: torch.Tensor) -> bool:
+        """Whether these inputs have types and shapes that the model is right for."""
+        return self._runner.interface.takes(inputs)
+
     def walk(self, *inputs: torch.Tensor) -> Iterator[tuple[Node, Any]]:
         """Run node by node, and after each step yield its node and result, as they are stored."""
-        runner = self._runner
-        return runner.walk(*runner.interface.enter(inputs, {}))
+        runner, values, dtype = self._runner.enter(inputs, {})
+        return runner.walk(values, dtype)
 
     def executor(self, inputs: Sequence[torch.Tensor], backend: Backend) -> Executor:
         """What a call on inputs of this form would run on `backend`."""
-        runner = self._runner
-        return runner.compile(*runner.interface.enter(inputs, {}), backend)
+        runner, values, dtype = self._runner.enter(inputs, {})
+        return runner.compile(values, dtype, backend)
 
     def traffic(self, *shapes: Sequence[int], arch: str = "sm90") -> Traffic:
         """The launches and bytes of a call on a typical card of `arch`, against fp16's. It needs no GPU.

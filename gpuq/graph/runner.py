@@ -60,11 +60,29 @@ class ModelRunner:
         self._captured: set[Executor] = set()  # kept alive, since a CUDA graph may read their constants
         self.name = uuid4().hex  # never used again, since the compiler's cache outlives the process
         _RUNNERS[self.name] = self
+        self._others = [ModelRunner(path, float_io, device, limited) for path in source.other_paths]
 
     def replace(self, previous: "ModelRunner") -> None:
         """Serve the code that torch.compile made for `previous`, whose graph differs only in its numbers."""
         self.name = previous.name
         _RUNNERS[self.name] = self
+        for other, earlier in zip(self._others, previous._others):
+            other.replace(earlier)
+
+    def enter(
+        self, inputs: Sequence[Any], named: dict[str, Any]
+    ) -> tuple["ModelRunner", list[Any], torch.dtype | None]:
+        """The runner of the path that takes these inputs, and what its interface makes of them."""
+        runner = self
+        if self._others:
+            given = [*inputs, *(named.get(value.name) for value in self.graph.inputs[len(inputs) :])]
+            shapes = tuple([getattr(x, "shape", ()) for x in given])
+            for path in (self, *self._others):
+                if path.interface.takes_shapes(shapes):
+                    runner = path
+                    break
+        values, dtype = runner.interface.enter(inputs, named)
+        return runner, values, dtype
 
     def __call__(self, inputs: list[torch.Tensor], dtype: torch.dtype | None) -> list[Any]:
         """The outputs, for inputs that the interface has checked."""

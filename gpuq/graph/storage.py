@@ -13,6 +13,7 @@ from gpuq.files import replacing
 from gpuq.graph import codec, limits
 from gpuq.graph.infer import infer
 from gpuq.graph.model import Model
+from gpuq.graph.parts import check_whole
 from gpuq.graph.validate import check_sizes
 
 FORMAT_VERSION = 1
@@ -20,8 +21,7 @@ FORMAT_VERSION = 1
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
     """Write a model that `gpuq.load` or `gpuq.quantize_model` made. The file appears whole or not at all."""
-    if not isinstance(model, Model):
-        raise TypeError(f"model must come from gpuq.quantize_model or gpuq.load, got {type(model).__name__}")
+    check_whole(model)
     check_name(Path(path))
     check_sizes(model.graph, infer(model.graph))  # a file that is written can be read
     structure, tensors = codec.encode(model.graph)

@@ -47,8 +47,10 @@ def check_sizes(graph: Graph, values: dict[str, Any]) -> None:
 
 
 def _check_records(graph: Graph) -> None:
-    if len(graph.nodes) > limits.MAX_NODES:
-        raise ValueError(f"the model has {len(graph.nodes)} layers, and the limit is {limits.MAX_NODES}")
+    if not _all(Graph, graph.other_paths) or any(path.other_paths for path in graph.other_paths):
+        raise ValueError("the other paths must be graphs that have none themselves")
+    if (count := sum(len(path.nodes) for path in (graph, *graph.other_paths))) > limits.MAX_NODES:
+        raise ValueError(f"the model has {count} layers, and the limit is {limits.MAX_NODES}")
     if not graph.inputs or not graph.output_names:
         raise ValueError("a model needs at least one input and one output")
     for value in graph.inputs:

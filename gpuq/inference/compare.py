@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 from math import inf
-from operator import length_hint
 from typing import Any
 
 import torch
@@ -19,8 +18,8 @@ from gpuq.inference.comparison import MOST_CHANGED, Change, Comparison, worst_fi
 from gpuq.inference.difference import Difference, as_float, errors_of
 from gpuq.inference.layerwise import LayerPairs, graph_of
 from gpuq.precision import true_float32
-from gpuq.quantizer.arguments import Signature, taking
-from gpuq.quantizer.batches import as_iterable, read_batches
+from gpuq.quantizer.arguments import taking
+from gpuq.quantizer.batches import Data
 
 
 def compare(
@@ -38,11 +37,9 @@ def compare(
     largest value along `class_dim` has the same index. Pass None if that means nothing, as for an image.
     """
     comparer = Comparer(model, reference, class_dim, layers)
-    signature, total = Signature.of(comparer.reference), Comparison()
-    data = as_iterable(data, signature)
+    data, total = Data(data, comparer.reference, "data"), Comparison()
     with terminal.progress(progress) as bars:
-        batches = read_batches(data, signature, "data")
-        for batch in bars.track(batches, length_hint(data) or None, description="Comparing"):
+        for batch in bars.track(data.batches(), data.total, description="Comparing"):
             inputs = list(batch.values())
             names = range(total.inputs, total.inputs + _rows(inputs))
             comparer.reference = taking(comparer.reference, list(batch))

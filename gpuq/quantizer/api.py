@@ -1,11 +1,12 @@
 """`gpuq.quantize_model`."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 from math import sqrt
-from operator import length_hint
 from tempfile import TemporaryFile
 from typing import Any
 
@@ -16,15 +17,19 @@ from gpuq import terminal
 from gpuq.core.torch_internals import uncompiled
 from gpuq.graph.ir import Graph
 from gpuq.graph.model import Model
+from gpuq.graph.parts import has_parts
 from gpuq.graph.passes.qdq import fold_qdq
 from gpuq.importers import pytorch
+from gpuq.importers.pytorch.export import StateError
 from gpuq.precision import true_float32
-from gpuq.quantizer.arguments import Signature, taking
-from gpuq.quantizer.batches import Batch, as_iterable, read_batches
+from gpuq.quantizer.arguments import taking
+from gpuq.quantizer.batches import Batch, Data, check_numbers
 from gpuq.quantizer.build import build
 from gpuq.quantizer.calibration import Calibration, Trial
 from gpuq.quantizer.fallback import Fallback
 from gpuq.quantizer.outliers import with_outliers
+from gpuq.quantizer.parts.api import quantize_parts
+from gpuq.quantizer.paths import Paths, batches_for
 from gpuq.quantizer.plan import default_plan
 from gpuq.quantizer.prepare import prepare
 from gpuq.quantizer.report import Report
@@ -37,7 +42,7 @@ def quantize_model(
     keep_float: str | Iterable[str] = (),
     check: bool = True,
     progress: bool = True,
-) -> Model:
+) -> Any:
     """An int8 model that takes and returns what `model` does in eval mode. `model` is left unchanged.
 
     `calibration` is one batch or an iterable of batches, which may carry labels. `keep_float` names modules
@@ -45,32 +50,32 @@ def quantize_model(
     those that would wreck the result. It raises a ValueError if half of the multiplies in float are not
     enough. The result's `report` lists the layers.
 
+    If the model cannot be traced whole, the result is a copy of it whose largest traceable parts are int8.
+
     A model that the PT2E flow has converted keeps its scales, and `calibration` only shows its input's shape.
     """
     model = _unwrapped(model)
-    signature = Signature.of(model)
     device = model.device if isinstance(model, Model) else pytorch.device_of(model)
     keep_float = [keep_float] if isinstance(keep_float, str) else list(keep_float)
+    if others := [type(name).__name__ for name in keep_float if not isinstance(name, str)]:
+        raise TypeError(f"keep_float must hold names, as in named_modules(), got {others[0]}")
     with torch.inference_mode(False), torch.no_grad(), true_float32():
-        calibration = as_iterable(calibration, signature)
-        named = read_batches(calibration, signature)
-        if (example := next(named, None)) is None:
-            raise ValueError("calibration holds no data")
-        model = taking(model, list(example))
-        first = tuple(example.values())
-        batches: Iterable[Any] = (tuple(batch.values()) for batch in named)
+        data = Data(calibration, model, "calibration")
         with terminal.progress(progress) as bars:
             reading = bars.add_task("Reading the model", total=None)
-            if isinstance(model, Model):
-                graph = model.graph
-            else:
-                trace = pytorch.Trace(model, first)
-                graph, batches = trace.graph, map(trace.admit, batches)
+            try:
+                graph, batches, others = _read(model, data)
+            except (TypeError, ValueError) as error:
+                if isinstance(model, Model) or isinstance(error, StateError):
+                    raise
+                quantize = partial(_quantize_part, keep_float, check, device, bars)
+                if (mixed := quantize_parts(model, data, keep_float, check, quantize)) is None:
+                    raise
+                return mixed
             bars.remove_task(reading)
             if not _is_quantized(graph):
-                total = length_hint(calibration) or None
-                tracked = bars.track(chain([first], batches), total, description="Calibrating")
-                result = _quantize(prepare(graph), tracked, keep_float, check, device, bars)
+                tracked = bars.track(batches, data.total, description="Calibrating")
+                result = _quantize(prepare(graph), tracked, keep_float, check, device, bars, others)
             elif isinstance(model, Model):
                 raise ValueError("model is already quantized")
             elif keep_float:
@@ -84,8 +89,42 @@ def quantize_model(
         return result.to(device)
 
 
+def _read(model: torch.nn.Module, data: Data) -> tuple[Graph, Iterable[Any], list[pytorch.Trace]]:
+    """The graph of the whole model, the batches of its inputs, and the other paths that those turn up."""
+    named = data.batches()
+    if (example := next(named, None)) is None:
+        raise ValueError("calibration holds no data")
+    first, rest = tuple(example.values()), (tuple(batch.values()) for batch in named)
+    if isinstance(model, Model):
+        return model.graph, chain([first], rest), []
+    model = taking(model, list(example))
+    paths = Paths(model, first)
+    check_numbers(model, data.signature.bind(*data.first), first)
+    return paths.main.graph, chain([first], paths.admit(rest)), paths.others
+
+
+def _quantize_part(
+    keep: list[str], check: bool, device: torch.device, bars: Progress, graph: Graph, batches: Iterable[Batch]
+) -> Model:
+    """A graph that may hold only some of the model's layers."""
+    graph, tasks = prepare(graph), set(bars.task_ids)
+    keep = [name for name in keep if _layers_within(graph, name)]
+    try:
+        tracked = bars.track(batches, description="Calibrating")
+        return _quantize(graph, tracked, keep, check, device, bars).to(device)
+    finally:
+        for task in set(bars.task_ids) - tasks:
+            bars.remove_task(task)
+
+
 def _quantize(
-    graph: Graph, batches: Iterable[Batch], keep: list[str], check: bool, device: torch.device, bars: Progress
+    graph: Graph,
+    batches: Iterable[Batch],
+    keep: list[str],
+    check: bool,
+    device: torch.device,
+    bars: Progress,
+    others: Sequence[pytorch.Trace] = (),
 ) -> Model:
     requested = _named_layers(graph, keep)
     with TemporaryFile() if check else nullcontext() as file:
@@ -95,13 +134,22 @@ def _quantize(
         checked = Fallback(first).run() if check else first
         trial, left_out = with_outliers(checked)
         errors = _by_layer(trial) if check else {}
+        paths: list[Any] = [
+            _quantize_part(keep, check, device, bars, other.graph, batches_for(other, calibration.data()))
+            for other in others
+        ]
+    sizes = tuple(len(other.example[0]) for other in others)
+    part_errors = {str(part): error for part, error in trial.errors.items()}
+    for size, path in zip(sizes, paths):
+        part_errors |= {f"{part} in a batch of {size}": e for part, e in path.report.part_errors.items()}
     return _with_report(
-        build(trial.simulation, trial.plan),
+        replace(build(trial.simulation, trial.plan), other_paths=tuple(path.graph for path in paths)),
         errors=errors,
-        error=trial.error,
+        error=max(part_errors.values(), default=0.0),
         inputs=calibration.sample.seen,
         outliers=left_out,
-        part_errors={str(part): error for part, error in trial.errors.items()},
+        part_errors=part_errors,
+        other_batches=sizes,
         first_error=None if checked is first else first.error,
         fallback_layers=tuple(name for name in trial.plan.floats if name not in plan.floats),
     )
@@ -126,19 +174,18 @@ def _named_layers(graph: Graph, keep: list[str]) -> set[str]:
     """The layers that hold any part of the named modules."""
     layers = set()
     for wanted in keep:
-        if not isinstance(wanted, str):
-            raise TypeError(f"keep_float must hold names, as in named_modules(), got {type(wanted).__name__}")
-        inside = (f"{wanted}.", f"{wanted}#")
-        found = {
-            n.name for n in graph.nodes if any(f"{part}.".startswith(inside) for part in (n.name, *n.fused))
-        }
-        if not found:
+        if not (found := _layers_within(graph, wanted)):
             some = [node.name for node in graph.nodes[:5]]
             raise ValueError(
                 f"keep_float names {wanted!r}, which is no layer of the model. Its layers begin {some}"
             )
         layers |= found
     return layers
+
+
+def _layers_within(graph: Graph, module: str) -> set[str]:
+    inside = (f"{module}.", f"{module}#")
+    return {n.name for n in graph.nodes if any(f"{part}.".startswith(inside) for part in (n.name, *n.fused))}
 
 
 def _unwrapped(model: Any) -> torch.nn.Module:
@@ -152,6 +199,8 @@ def _unwrapped(model: Any) -> torch.nn.Module:
         return _unwrapped(model.module)
     if (inner := uncompiled(model)) is not model:
         return _unwrapped(inner)
+    if has_parts(model):
+        raise ValueError("model is already quantized")
     if any(hasattr(module, "calculate_qparams") for module in model.modules()):
         raise ValueError("model still holds observers or fake quantization: call convert_pt2e on it first")
     return model

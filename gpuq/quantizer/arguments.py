@@ -4,12 +4,13 @@ import copy
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
+from gpuq.core.torch_internals import pytree
 from gpuq.graph.model import Model
 
 ARRAYS = (torch.Tensor, np.ndarray)
@@ -21,70 +22,95 @@ _INPUT = re.compile(r"images?|imgs?|inputs?|pixel_values|x|data")
 
 @dataclass(frozen=True)
 class Signature:
-    """The model's `required` and `optional` inputs. The `positional` ones are in the order of a call."""
+    """The model's `required` and `optional` inputs. The `positional` ones are in the order of a call.
+
+    Some values in a batch may be labels or inputs. They are inputs if their names are `confirmed`.
+    """
 
     required: list[str]
     optional: list[str]
     positional: list[str]
-    default_none: set[str]
+    defaults: dict[str, Any] = field(default_factory=dict)
+    takes_keywords: bool = False
+    confirmed: frozenset[str] = frozenset()
 
     @staticmethod
     def of(model: torch.nn.Module) -> "Signature":
         if isinstance(model, Model):
             names = [declared.name for declared in model.graph.inputs]
-            return Signature(names, [], names, set())
+            return Signature(names, [], names)
         parameters = list(inspect.signature(model.forward).parameters.values())
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        required = [p.name for p in named if p.default is p.empty] or [p.name for p in parameters[:1]]
+        first = [p.name for p in parameters[:1] if p.kind != p.VAR_KEYWORD]
+        required = [p.name for p in named if p.default is p.empty] or first
         optional = [p.name for p in named if p.name not in required and not _LABEL.fullmatch(p.name)]
         positional = [p.name for p in parameters if p.kind < p.KEYWORD_ONLY]
-        return Signature(required, optional, positional, {p.name for p in named if p.default is None})
+        takes_keywords = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        return Signature(required, optional, positional, {p.name: p.default for p in named}, takes_keywords)
 
     def bind(self, item: Any, where: str) -> dict[str, Any]:
         """The inputs in one batch, in the order of the model's arguments."""
+        values, doubtful = self.candidates(item, where)
+        return {name: x for name, x in values.items() if name not in doubtful or name in self.confirmed}
+
+    def candidates(self, item: Any, where: str) -> tuple[dict[str, Any], list[str]]:
+        """All that may be an input, and the names of those that may be labels instead."""
         if isinstance(item, Mapping):
             return self._from_mapping(item, where)
         values = list(item) if isinstance(item, (tuple, list)) else [item]
         if values and isinstance(values[0], (tuple, list, Mapping)):
-            return self.bind(values[0], where)
+            return self.candidates(values[0], where)
         if len(values) < len(self.required):
             raise ValueError(
                 f"{where} holds {len(values)} values, but the model's inputs are {self.required}"
             )
-        bound = dict(zip(self.required, values))
+        bound, doubtful = dict(zip(self.required, values)), []
         for index in range(len(bound), min(len(values), len(self.positional))):
             name, value = self.positional[index], values[index]
             if value is None:
                 continue
-            if name not in self.optional or name not in self.default_none or not isinstance(value, ARRAYS):
+            if name not in self.optional or not (isinstance(value, ARRAYS) or is_number(value)):
                 break
-            if index < len(values) - 1 or not _looks_like_labels(value, name):
-                bound[name] = value
-        return bound
+            is_sure = self.defaults[name] is None and isinstance(value, ARRAYS)
+            if not is_sure or (index == len(values) - 1 and _looks_like_labels(value, name)):
+                if not _may_be_input(value, name, self.defaults[name]):
+                    break
+                doubtful.append(name)
+            bound[name] = value
+        return bound, doubtful
 
-    def _from_mapping(self, item: Mapping[str, Any], where: str) -> dict[str, Any]:
-        optional = {name: item[name] for name in self.optional if isinstance(item.get(name), ARRAYS)}
-        for name in self.optional:
-            if isinstance(item.get(name), (int, float, str)):
-                raise TypeError(f"{where} must hold a tensor for {name!r}, got {item[name]!r}")
+    def _from_mapping(self, item: Mapping[str, Any], where: str) -> tuple[dict[str, Any], list[str]]:
+        optional = {name: item[name] for name in self.optional if item.get(name) is not None}
         missing = [name for name in self.required if name not in item]
         found = {}
         if len(missing) == 1:
             taken = (*self.required, *optional)
-            keys = [k for k, v in item.items() if isinstance(v, ARRAYS) and k not in taken]
+            keys = [k for k, v in item.items() if _holds_arrays(v) and k not in taken]
             keys = [key for key in keys if not _LABEL.fullmatch(str(key))]
             usual = [key for key in keys if _INPUT.fullmatch(str(key))]
             keys = usual or [key for key in keys if _is_float(item[key])] or keys
-            found = {missing[0]: item[keys[0]]} if len(keys) == 1 else {}
+            found = {missing[0]: keys[0]} if len(keys) == 1 else {}
         if missing and not found:
             raise ValueError(f"{where} has the keys {list(item)}, but the model's inputs are {self.required}")
-        return {name: found[name] if name in found else item[name] for name in self.required} | optional
+        bound = {name: item[found.get(name, name)] for name in self.required} | optional
+        others = {
+            key: value
+            for key, value in item.items()
+            if self.takes_keywords and key not in (*bound, *found.values(), *self.defaults)
+            if str(key).isidentifier()
+            and not _LABEL.fullmatch(key)
+            and (isinstance(value, ARRAYS) or is_number(value))
+        }
+        return bound | others, list(others)
 
     def is_one_batch(self, calibration: Any) -> bool:
         """Whether this is (inputs..., labels...), and not a sequence of batches."""
         if not isinstance(calibration, (tuple, list)) or not calibration:
             return False
         first, *rest = calibration
+        if isinstance(first, (tuple, list)) and len(rest) == 1 and isinstance(rest[0], (tuple, list)):
+            # A detector's images, and a dict of targets for each.
+            return all(isinstance(x, ARRAYS) and isinstance(y, Mapping) for x, y in zip(first, rest[0]))
         if not all(isinstance(item, ARRAYS) for item in calibration):
             return False
         return len(self.required) > 1 or (bool(rest) and all(_is_another_kind(first, item) for item in rest))
@@ -111,6 +137,28 @@ def _looks_like_labels(value: Any, argument: str) -> bool:
     return value.ndim < 2 or not (_is_float(value) or "mask" in argument or "bool" in str(value.dtype))
 
 
+def _may_be_input(value: Any, argument: str, default: Any) -> bool:
+    """Labels are mostly integers, so these fill no argument that is made for a float or a mask."""
+    array = np.asarray(value) if is_number(value) else value
+    if argument in ("y", "lbl") or not (default is None or is_number(default)):
+        return False
+    if _is_float(array):
+        return True
+    if default is None:
+        return array.ndim < 2 and ("mask" not in argument or "bool" in str(array.dtype))
+    return isinstance(default, int) and not array.ndim
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+
+def _holds_arrays(value: Any) -> bool:
+    """An array, or a list of them."""
+    values = value if isinstance(value, (tuple, list)) else [value]
+    return bool(values) and all(isinstance(x, ARRAYS) for x in values)
+
+
 def _is_another_kind(first: Any, other: Any) -> bool:
     """Whether `other` goes with the batch `first`, as its classes or masks, and is no further batch."""
     if not first.ndim or first.shape[:1] != other.shape[:1]:
@@ -124,4 +172,4 @@ def _is_another_kind(first: Any, other: Any) -> bool:
 
 
 def _is_float(value: Any) -> bool:
-    return "float" in str(value.dtype)
+    return "float" in str(pytree.tree_leaves(value)[0].dtype)

@@ -1,6 +1,6 @@
 """Runs the float model on the calibration data, and then tries plans against it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import IO, Any
@@ -86,6 +86,12 @@ class Calibration:
         for chunk, weight in self._bars.track(self._spool, description="Checking") if self._spool else ():
             errors.add(self.metric.reference(chunk), simulation.run([chunk], names)[0], weight)
         return Trial(self, plan, simulation, errors.by_part(), errors.worst_chunks)
+
+    def data(self) -> Iterator[Batch]:
+        """All that was kept of it."""
+        yield from (reference.chunk for reference in self._references)
+        yield from (chunk for chunk, _ in self._spool or ())
+        yield from self.sample.outliers.values()
 
     def widen_ranges(self, chunk: Batch) -> None:
         """Later attempts cover this chunk too. Their errors are still those of the other data."""

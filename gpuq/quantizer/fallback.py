@@ -14,7 +14,7 @@ TOLERATED_ERROR = 0.12
 # No model is returned above this one. MobileNetV3-small, at 17%, already differs on one photo in 25.
 RUINOUS_ERROR = 0.3
 # The shares of the multiplies that may be float, for an error above the first and above the second.
-_CHEAP, _AT_MOST = 0.05, 0.5
+_CHEAP, MOST_IN_FLOAT = 0.05, 0.5
 # A cheap remedy must remove this share of the squared error. An error that is spread evenly has no cheap
 # cure.
 _CULPRIT = 0.05
@@ -110,7 +110,7 @@ class Fallback:
         by_value = sorted(_remedies(trial), key=lambda remedy: -remedy.share / self._price(remedy))
         # The many small ones must not use up the multiplies that a large one needs.
         large = sorted((r for r in by_value if r.share > 0.25), key=lambda remedy: -remedy.share)
-        chosen = self._affordable(trial, [*large, *(r for r in by_value if r not in large)], _AT_MOST)
+        chosen = self._affordable(trial, [*large, *(r for r in by_value if r not in large)], MOST_IN_FLOAT)
         possible = sum(remedy.share for remedy in chosen)
         spare = possible - min(share, 0.99 * possible)
         for remedy in reversed(by_value):
@@ -130,7 +130,7 @@ class Fallback:
         cheapest = [
             _Remedy(0, frozenset([name])) for name in sorted(layers, key=lambda n: (self.costs[n], n))
         ]
-        chosen = self._affordable(bare, [*self._enough(bare, 1), *cheapest], _AT_MOST)
+        chosen = self._affordable(bare, [*self._enough(bare, 1), *cheapest], MOST_IN_FLOAT)
         return self._attempt(bare.plan, chosen) if chosen else bare
 
     def _affordable(self, trial: Trial, remedies: Iterable[_Remedy], budget: float) -> list[_Remedy]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import log, sqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -42,7 +42,7 @@ _PIECE = 2**20
 class Part:
     """A tensor, or its slices along `axis` that are some `_SMALL ** level` times smaller than the largest.
 
-    Along axis 0 they are the quietest inputs.
+    Along axis 0 they are inputs: the quietest tenth at level 0, and all that are so quiet at the others.
     """
 
     name: str
@@ -50,6 +50,8 @@ class Part:
     level: int = 0
 
     def __str__(self) -> str:
+        if self.axis == 0 and self.level:
+            return f"{self.name} for the inputs that are over {_SMALL**self.level} times quieter than usual"
         if self.axis == 0:
             return f"{self.name} for the quietest tenth of the inputs"
         return self.name if self.axis is None else f"the small values along axis {self.axis} of {self.name}"
@@ -78,8 +80,16 @@ class Reference:
     values: dict[str, Tensor]
 
 
+class _Loudness(NamedTuple):
+    """The powers up to which an input is blank or among the quietest tenth, and their median."""
+
+    blank: float
+    quiet: float
+    usual: float
+
+
 @dataclass
-class _Moments:
+class Moments:
     count: float = 0
     total: float = 0
     squares: float = 0
@@ -103,7 +113,7 @@ class Metric:
     def __init__(self, graph: Graph, head: Head) -> None:
         self.graph, self._judged, self._last_layers = graph, head.judged(), head.last_layers
         self.names = {*self._judged, *self._last_layers}
-        self._moments: dict[str, _Moments] = defaultdict(_Moments)
+        self._moments: dict[str, Moments] = defaultdict(Moments)
         self._input_powers: dict[str, list[float]] = defaultdict(list)
 
     def reference(self, chunk: Batch, statistics: Statistics | None = None) -> Reference:
@@ -133,37 +143,39 @@ class Metric:
         for name, powers in reference.powers.items():
             shape = reference.shapes[name]
             for axis, power in enumerate(powers):
-                if axis:
-                    levels = ((power.max() / power).sqrt().log() / log(_SMALL)).floor()
-                else:  # inputs are compared with all the others, and not only with those in their chunk
-                    low, high = self._quiet_powers[name]
-                    levels = ((low < power) & (power <= high)).int()
-                for level in levels[(levels >= 1) & (levels < _LEVELS)].unique().int().tolist():
-                    chosen = levels == level
+                # Inputs are compared with all the others, and not only with those in their chunk.
+                blank, quiet, usual = self._loudness[name]
+                levels = (((power.max() if axis else usual) / power).sqrt().log() / log(_SMALL)).floor()
+                found = levels[(levels >= 1) & (levels < _LEVELS)].unique().int().tolist()
+                choices = {level: levels == level for level in found}
+                if not axis and (tenth := (blank < power) & (power <= quiet)).any():
+                    choices[0] = tenth
+                for level, chosen in choices.items():
                     size = float(power[chosen].sum()) * shape.numel() / len(power)
                     mask = chosen.view(-1, *[1] * (len(shape) - axis - 1))
                     yield Region(Part(name, axis, level), mask, size, len(powers[0]))
 
     @cached_property
-    def _quiet_powers(self) -> dict[str, tuple[float, float]]:
-        """For each last layer, the powers between which an input is quiet. Blank inputs lie below."""
+    def _loudness(self) -> dict[str, _Loudness]:
+        """For each last layer."""
         bounds = {}
         for name, listed in self._input_powers.items():
             powers = torch.tensor(listed, dtype=torch.float64)
             blank = float(powers.max()) / _SMALL ** (2 * _LEVELS)
             live = powers[powers > blank].sort().values
             quiet = float(live[int(len(live) * _QUIET_SHARE)]) if len(live) else 0.0
-            bounds[name] = blank, quiet if quiet * _QUIET**2 < live.mean() else 0.0
+            usual = float(live.median()) if len(live) else 0.0
+            bounds[name] = _Loudness(blank, quiet if quiet * _QUIET**2 < live.mean() else 0.0, usual)
         return bounds
 
     def error_on(self, reference: Reference, actual: Mapping[str, Tensor]) -> float:
         """The error in one chunk, against the data's spread, or its own if that is larger."""
         errors = [0.0]
         for name in self._judged:
-            own = _Moments()
+            own = Moments()
             own.add(expected := reference.values[name])
             size = max(own.count, 1) * max(own.variance, self._moments[name].variance)
-            errors.append(sqrt(_squared_error(actual[name], expected, None) / size))
+            errors.append(sqrt(squared_error(actual[name], expected, None) / size))
         return max(errors)
 
     def sizes(self, references: list[Reference]) -> dict[Part, float]:
@@ -194,7 +206,7 @@ class Errors:
             self._sizes[part] += weight * region.size
             self._rows[part] += weight * region.rows
             if actual is not None:
-                squares = _squared_error(actual[part.name], reference.values[part.name], region.mask)
+                squares = squared_error(actual[part.name], reference.values[part.name], region.mask)
                 self._squares[part] += weight * squares
                 if squares > self._worst[part]:
                     self._worst[part], self.worst_chunks[part] = squares, reference.chunk
@@ -222,7 +234,7 @@ def _powers(node: Node, values: Mapping[str, Any]) -> list[Tensor]:
     return [power.mean([other for other in axes if other != axis]).double() for axis in axes]
 
 
-def _squared_error(actual: Tensor, expected: Tensor, mask: Tensor | None) -> float:
+def squared_error(actual: Tensor, expected: Tensor, mask: Tensor | None) -> float:
     masks = torch.ones((), dtype=torch.bool, device=actual.device) if mask is None else mask
     total = 0.0
     for got, wanted, counted in zip(*map(_pieces, torch.broadcast_tensors(actual, expected, masks))):

@@ -38,6 +38,7 @@ class Report:
     first_error: float | None = None
     fallback_layers: tuple[str, ...] = ()
     traffic: Traffic | None = None
+    other_batches: tuple[int, ...] = ()  # the sizes that take another path through the model's code
 
     @property
     def int8_share(self) -> float:
@@ -76,6 +77,8 @@ class Report:
                 f"{self._share(kept):.1%} of the multiplies in float, and left "
                 f"{sum(ACCUMULATORS in layer.notes for layer in self.layers)} layers' sums unrounded."
             )
+        for size in self.other_batches:
+            lines.append(f"A batch of {size} takes another path, which has its own copy of the layers.")
         if self.outliers:
             lines.append(f"Calibration inputs left out as outliers: {self.outliers} of {self.inputs}.")
         return "\n".join(lines)

@@ -139,7 +139,7 @@ def test_the_error_is_that_of_all_the_data(spooled, monkeypatch):
 def test_inputs_that_louder_ones_round_away_are_not_passed_over(loud):
     model, data = filters(), images(40, 2, 40)
     data[:loud] *= 1e3
-    with pytest.raises(ValueError, match="the quietest tenth of the inputs"):
+    with pytest.raises(ValueError, match=r"the quietest tenth of the inputs|quieter than usual"):
         quantized(model, data)
 
 
@@ -151,11 +151,22 @@ def test_the_report_gives_the_error_of_quiet_inputs(gain):
     assert error(result, model, data[9:]) < min(1.3 * result.report.error, 0.3)
 
 
-def test_a_few_silent_inputs_are_no_wreck():
+def test_silence_is_no_wreck():
+    data = torch.randn(60, 2, 40).to(DEVICE)
+    data[:27] = 0
+    assert quantized(filters(bias=False), data).report.error < 0.03
+    data[:3] = 1e-3 * data[-3:]  # the biases outweigh these
+    assert quantized(filters(), data).report.error < 0.05
+
+
+def test_a_single_very_quiet_input_is_judged_alone():
     model, data = filters(bias=False), torch.randn(60, 2, 40).to(DEVICE)
-    data[:3] *= 1e-3
-    data[3:30] = 0
-    assert quantized(model, torch.cat([data, data[30:]])).report.error < 0.03
+    data[7] /= 20
+    result = quantized(model, data)
+    assert error(result, model, data[7:8]) < min(1.3 * result.report.error, 0.3)
+    data[7] /= 50
+    with pytest.raises(ValueError, match="over 256 times quieter than usual"):
+        quantized(model, data)
 
 
 def test_labels_of_every_kind_are_left_out():
@@ -189,6 +200,31 @@ def test_optional_inputs_are_kept(form):
     assert models.relative(result(x, **given), model(x, **given)) < 0.03
     with pytest.raises(TypeError, match="the model takes the inputs"):
         result(x)
+
+
+class Conditioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = block(3, 4).eval()
+
+    def forward(self, x, t=None, gain=1.0, **more):
+        y = self.conv(x * gain * more.get("mask", 1))
+        return y if t is None else y + t.view(-1, 1, 1, 1) / 8
+
+
+@pytest.mark.parametrize("form", ["integers", "floats", "number", "number in a dict", "keywords"])
+def test_small_and_unnamed_optional_inputs_are_kept(form):
+    model, x, steps = Conditioned(), images(8, 3, 6, 6), torch.arange(8).to(DEVICE)
+    batch, given = {
+        "integers": ((x, steps), {"t": steps.flip(0)}),
+        "floats": ((x, steps / 2, steps), {"t": steps.flip(0) / 2}),
+        "number": ((x, None, 2.0), {"gain": 1.5}),
+        "number in a dict": ({"x": x, "gain": 2.0}, {"gain": 1.5}),
+        "keywords": ({"x": x, "mask": x.flip(0) > 0, "ids": steps, "label": steps}, {"mask": x.flip(0) < 0}),
+    }[form]
+    result = quantized(model, [batch])
+    assert [value.name for value in result.inputs] == ["x", *given]
+    assert models.relative(result(x, **given), model(x, **given)) < 0.03
 
 
 def test_batches_must_agree_on_their_optional_inputs():

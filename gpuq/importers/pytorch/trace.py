@@ -36,14 +36,14 @@ class Trace:
 
     def __init__(self, model: torch.nn.Module, example: Batch) -> None:
         self._model, self._device = model, eager.device_of(model)
-        self._example = [x.to(self._device) for x in example]
-        self._namespaces = users_of_builtins(partial(eager.results, eager.private_copy(model), self._example))
+        self.example = [x.to(self._device) for x in example]
+        self._namespaces = users_of_builtins(partial(eager.results, eager.private_copy(model), self.example))
         self.graph = self._best()
         infer(self.graph)  # refuses a shape that depends on values
 
     def admit(self, batch: Batch) -> Batch:
         """Returns a calibration batch, once the graph is known to take its shapes."""
-        shapes, first = _shapes(batch), _shapes(self._example)
+        shapes = _shapes(batch)
         if guards.takes(self.graph, shapes):
             return batch
         inputs = [x.to(self._device, declared.dtype) for x, declared in zip(batch, self.graph.inputs)]
@@ -61,13 +61,9 @@ class Trace:
         cause = (
             f"where {guard.message}" if guard else "whose size it uses as a plain number, as in `range(n)`"
         )
-        only_batch = all(new[1:] == old[1:] for new, old in zip(shapes, first))
-        advice = (
-            "Give batches of one size, as with drop_last=True" if only_batch else "Quantize it once for each"
-        )
         raise PathError(
             f"calibration has {guards.describe(self.graph, shapes)}, for which the model's code takes "
-            f"another path than for the first batch, {cause}. {advice}"
+            f"another path than for the first batch, {cause}. Quantize it once for each"
         )
 
     def _best(self) -> Graph:
@@ -76,7 +72,7 @@ class Trace:
         for graph in self._candidates():
             # Two samples are enough for the comparison.
             count = 2 if guards.takes_any_batch(graph) else None
-            inputs = [x[:count] if count else x for x in self._example]
+            inputs = [x[:count] if count else x for x in self.example]
             if _gives(graph, inputs, eager.stateless_results(self._model, inputs)):
                 return graph
             freest = freest or graph
@@ -85,7 +81,7 @@ class Trace:
 
     def _candidates(self) -> Iterator[Graph]:
         """With all axes free, then all but the channels, then only the batch, and then none."""
-        true = _shapes(self._example)
+        true = _shapes(self.example)
         # Tracing takes a size of 1 for a constant, so a batch of 1 is first tried as 2.
         single = all(shape[:1] in ((), (1,)) for shape in true)
         tried = [tuple(shape and (2, *shape[1:]) for shape in true), true] if single else [true]
@@ -104,7 +100,7 @@ class Trace:
 
     @cached_property
     def _fixed(self) -> Graph:
-        return translate(self._export(_shapes(self._example), lambda _: False))
+        return translate(self._export(_shapes(self.example), lambda _: False))
 
     def _traced(self, shapes: guards.Shapes, is_free: Axes) -> Iterator[Graph]:
         """Trace at these shapes, and yield the graphs that also accept the example's shapes."""
@@ -112,7 +108,7 @@ class Trace:
         if (larger := _without_single_pixels(exports[0]) or _without_chance_matches(exports[0])) is not None:
             with suppress(TraceError):
                 exports.insert(0, self._export(larger, is_free))
-        true = _shapes(self._example)
+        true = _shapes(self.example)
         for graph in map(translate, exports):
             if not guards.takes(graph, true):
                 continue
@@ -123,7 +119,7 @@ class Trace:
             yield graph
 
     def _export(self, shapes: guards.Shapes, is_free: Axes) -> Export:
-        inputs = [x.new_empty(shape) for x, shape in zip(self._example, shapes)]  # a trace reads no values
+        inputs = [x.new_empty(shape) for x, shape in zip(self.example, shapes)]  # a trace reads no values
         return export(eager.private_copy(self._model), inputs, is_free, self._namespaces)
 
 

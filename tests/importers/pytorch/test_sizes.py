@@ -171,15 +171,29 @@ class TestCalibratedSizes:
             quantized(Net(by_parity), [noise(4, 3, 8, 8), noise(4, 3, 7, 8)])
 
     @pytest.mark.parametrize(
-        ("function", "cause"),
+        ("function", "sizes"),
         [
-            (lambda n, x: n.conv(x).mean((2, 3), keepdim=True).squeeze(), "squeeze"),
-            (lambda n, x: n.conv(x) / int(x.shape[0]), "plain number"),
+            (lambda n, x: n.conv(x) * (2 if len(x) > 1 else -1), [4, 4, 1]),
+            (lambda n, x: n.conv(x) * (2 if len(x) > 1 else -1), [1, 4, 4]),
+            (lambda n, x: n.conv(x) / int(x.shape[0]), [4, 3, 2]),
         ],
     )
-    def test_a_short_last_batch_that_takes_another_path_is_refused(self, function, cause):
-        with pytest.raises(ValueError, match=rf"\(1, 3, 4, 4\).*{cause}.*drop_last"):
-            quantized(Net(function), noise(9, 3, 4, 4).split(4))
+    def test_a_batch_size_that_takes_another_path_works(self, function, sizes):
+        net, x = Net(function), noise(9, 3, 4, 4)
+        x[-1] /= 4  # ranges from the last batch alone would clip the others
+        model = quantized(net, x.split(sizes))
+        assert max(relative_error(model, net, x[1 : 1 + size]) for size in sizes) < 0.05
+        assert model.report.other_batches == tuple(dict.fromkeys(sizes))[1:]
+
+    def test_another_path_is_saved_copied_and_compiled(self, tmp_path):
+        net, x = Net(lambda n, x: n.conv(x).mean((2, 3), keepdim=True).squeeze()), noise(9, 3, 4, 4)
+        model, twin = (quantized(net, data.split(4)) for data in (x, x * 3))
+        assert relative_error(model, net, x[:1]) < 0.05 and "A batch of 1 takes" in str(model.report)
+        gpuq.save(model, tmp_path / "model.gpuq")
+        twin.load_state_dict(model.state_dict())
+        compiled = torch.compile(model, backend="eager", fullgraph=True)
+        for other in (gpuq.load(tmp_path / "model.gpuq"), twin, copy.deepcopy(model), compiled):
+            assert all(torch.equal(other(x=x[:size]), model(x[:size])) for size in (3, 1))
 
     def test_a_short_last_batch_that_the_source_cannot_take_is_left_out(self):
         net, x = Net(lambda n, x: n.conv(x).view(4, 64)), noise(9, 3, 4, 4)

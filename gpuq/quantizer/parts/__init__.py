@@ -1,0 +1,1 @@
+"""Quantizes the largest parts of a model that cannot be traced whole."""
