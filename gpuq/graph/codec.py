@@ -22,7 +22,7 @@ _TORCH_VALUES = {
 _RECORDS: dict[str, type] = {"graph": Graph, "guard": Guard, "input": Input, "node": Node, "ref": Ref}
 _TAGS = {record: tag for tag, record in _RECORDS.items()}
 # Written only where they hold something, so that a graph without them has one JSON in every version.
-_OPTIONAL = ("guards", "verified_shapes", "other_paths")
+_OPTIONAL = ("guards", "verified_shapes", "other_paths", "in_callers_type")
 
 
 def encode(graph: Graph) -> tuple[Any, Tensors]:

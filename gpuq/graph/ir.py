@@ -51,7 +51,8 @@ def _named_input(role: str) -> Any:
 class Node:
     """`name = op(*inputs, **options)`, where an input is the name of a value, or None for an absent one.
 
-    `fused` names the source's layers that went into this one. `notes` are shown to the user.
+    `fused` names the source's layers that went into this one. `notes` are shown to the user. With
+    `in_callers_type`, its float32 result is float16 or bfloat16 in a call on inputs of that type.
     """
 
     op: str
@@ -60,6 +61,7 @@ class Node:
     options: dict[str, Any] = field(default_factory=dict)
     fused: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    in_callers_type: bool = False
 
     @property
     def reads(self) -> list[str]:

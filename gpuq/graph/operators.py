@@ -20,6 +20,8 @@ from gpuq.ops.shared.declaration import (
 )
 from gpuq.quant import QTensor
 
+NARROW_TYPES = (torch.float16, torch.bfloat16)
+
 
 def is_integer(inputs: Sequence[Any], options: dict[str, Any]) -> bool:
     return (bool(inputs) and isinstance(inputs[0], QTensor)) or "input_qparams" in options
@@ -60,6 +62,16 @@ def _size(x: Any, *, dim: int) -> int:
     return x.shape[dim]
 
 
+def _callers_type(*inputs: torch.Tensor) -> torch.dtype:
+    """That of the first input which is not float32, as for the outputs, if it is a narrower one."""
+    others = [x.dtype for x in inputs if x.dtype != torch.float32]
+    return others[0] if others and others[0] in NARROW_TYPES else torch.float32
+
+
+def _of_type(*copies: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return copies[[copy.dtype for copy in copies].index(dtype)]
+
+
 def _require(x: Any, *, holds: bool, message: str) -> Any:
     if not holds:
         raise ValueError(f"{message}, got shape {tuple(x.shape)}")
@@ -69,10 +81,13 @@ def _require(x: Any, *, holds: bool, message: str) -> Any:
 declare("amax", None, partial(_extreme, largest=True))
 declare("amin", None, partial(_extreme, largest=False))
 declare("detection_postprocess", None, detection.postprocess)
+declare("cast", None, lambda x, *, dtype: x.to(dtype))
 
 _free = partial(declare, is_free=True, int8="never")
 _free("size", _size, _size, on_sizes=True, centered=True)
 _free("require", _require, _require, moves=True, keeps_channels=always, centered=True)
+_free("callers_type", None, _callers_type, on_sizes=True)
+_free("of_type", None, _of_type)
 _free("item", None, lambda values, *, index: values[index])
 # Plain integers become a QTensor, a QTensor gives its integers, and the same integers get other parameters.
 _relabel = partial(_free, pointwise=True)

@@ -17,6 +17,7 @@ from gpuq.dispatch import is_traced
 from gpuq.graph.interface import Interface
 from gpuq.graph.ir import Graph, Node
 from gpuq.graph.layers import list_layers
+from gpuq.graph.passes.callers_type import TYPING_OPS
 from gpuq.graph.passes.lower import lower
 from gpuq.graph.program import Program
 from gpuq.graph.tracing import trace_program
@@ -150,8 +151,9 @@ class ModelRunner:
         steps = self.program.walk(self.interface.quantized(inputs), results)
         for _ in self.graph.nodes:
             with self._float_settings():  # not while the caller's own code runs
-                step = next(steps)
-            yield step
+                node, result = next(steps)
+            if node.op not in TYPING_OPS:
+                yield node, result
         next(steps, None)
         for index, (result, node) in enumerate(zip(results, self.interface.dequantizers)):
             if node is not None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
 from gpuq import launch
 from gpuq.graph.infer import infer_node, on_meta
 from gpuq.graph.interface import Interface
+from gpuq.graph.ir import Node
 from gpuq.graph.program import Function, Program
 from gpuq.runtime.trace import Trace, Value
 
@@ -24,7 +26,7 @@ def trace_program(
         if result is None:
             known = {name: slots[program.slots[name]].example for name in node.reads if name in program.slots}
             values = {name: on_meta(known.get(name, graph.constants.get(name))) for name in node.reads}
-            infer = partial(infer_node, node, values, graph.constants)
+            infer = partial(_example, node, values, graph.constants)
             result = trace.add_torch(node.name, layer.op, step.function, args, infer)
         slots[step.writes] = result
 
@@ -38,6 +40,15 @@ def trace_program(
         )
     trace.finish(outputs)
     return trace
+
+
+def _example(node: Node, values: dict[str, Any], constants: dict[str, Any]) -> Any:
+    """PyTorch's fused attention stores each token's heads side by side, which its meta form does not show."""
+    y = infer_node(node, values, constants)
+    if node.function != "scaled_dot_product_attention" or y.dim() != 4:
+        return y
+    _, heads, tokens, width = y.shape
+    return y.as_strided(y.shape, (tokens * heads * width, width, heads * width, 1))
 
 
 def _kernels(trace: Trace, name: str, function: Function, args: list[Value]) -> Value | None:

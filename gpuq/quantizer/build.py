@@ -4,15 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from gpuq.graph.ir import Graph, Node
 from gpuq.graph.passes.rewrite import Rewriter
 from gpuq.graph.passes.simplify import fold_constants
 from gpuq.graph.passes.tables import as_lookup
 from gpuq.quant import QParams
+from gpuq.quantizer.callers_type import in_callers_type
 from gpuq.quantizer.plan import Plan
 from gpuq.quantizer.report import ACCUMULATORS
 from gpuq.quantizer.simulation import Simulation
+from gpuq.ref.epilogue import COARSE_IN_FLOAT
 
 _FAST_SILU_ERROR = 1.7e-3
 
@@ -28,7 +31,8 @@ class _GraphWriter(Rewriter):
         super().__init__(simulation.placement.graph)
         self.simulation, self.placement, self.plan = simulation, simulation.placement, plan
         self.converted: dict[tuple[str, str], str] = {}
-        # The float result of each layer that writes its accumulators.
+        self.narrow = in_callers_type(self.placement, simulation.statistics, plan.delicate)
+        # The float result of each layer whose activation follows as an op of its own.
         self.finished: dict[str, str] = {}
 
     def visit(self, node: Node) -> str:
@@ -38,9 +42,18 @@ class _GraphWriter(Rewriter):
         elif node.op != "size":
             written = node.reading({name: self.as_float(name) for name in node.reads})
         self.emit(replace(written, notes=(*node.notes, *self._notes(written))))
-        if node.name in self.placement.accumulators:
-            self.finished[node.name] = self._float_epilogue(node)
+        if not self.placement.is_int8(node.name):
+            self._typed_as(node.name, node.name)
+        activation = node.options.get("activation")
+        if node.name in self.placement.accumulators and activation in COARSE_IN_FLOAT:
+            last = self.add("affine", node.name, name=f"{node.name}.activation", activation=activation)
+            self.finished[node.name] = self._typed_as(last, node.name)
         return node.name
+
+    def _typed_as(self, name: str, source: str) -> str:
+        """Give a float node the type that was chosen for the value `source`."""
+        self.nodes[name] = replace(self.nodes[name], in_callers_type=source in self.narrow)
+        return name
 
     def _convert(self, op: str, name: str, source: str | None = None, **options: Any) -> str:
         if (op, name) not in self.converted:
@@ -49,7 +62,7 @@ class _GraphWriter(Rewriter):
 
     def as_float(self, name: str) -> str:
         if self.placement.is_int8(name):
-            return self._convert("dequantize", name)
+            return self._typed_as(self._convert("dequantize", name), name)
         return self.finished.get(name, name)
 
     def _quantized(self, name: str) -> str:
@@ -57,16 +70,6 @@ class _GraphWriter(Rewriter):
             return name
         qparams = self.simulation.quantizers[name].qparams
         return self._convert("quantize", name, self.as_float(name), qparams=qparams)
-
-    def _float_epilogue(self, node: Node) -> str:
-        """Accumulators take no residual and no activation, so those follow in float."""
-        real, activation = self._convert("dequantize", node.name), node.options.get("activation")
-        if other := node.residual:
-            real = self.add("add", real, self.as_float(other), name=f"{node.name}.add")
-        if activation is not None:
-            terms = (None, None, node.slope) if node.slope else ()
-            return self.add("affine", real, *terms, name=f"{node.name}.activation", activation=activation)
-        return real
 
     def _notes(self, node: Node) -> list[str]:
         if node.name in self.plan.floats:
@@ -88,10 +91,11 @@ class _GraphWriter(Rewriter):
     def _integer(self, node: Node) -> Node:
         placement, quantizers = self.placement, self.simulation.quantizers
         q = quantizers[node.name].qparams if placement.is_int8(node.name) else None
-        if q is None:
-            node = replace(node, inputs=node.inputs[:3]).with_options(activation=None)
         source, operands, mixes = node.x, placement.operands(node), placement.mixes_channels(node)
+        residual = node.residual
         node = replace(node, inputs=tuple(self._quantized(n) if n in operands else n for n in node.inputs))
+        if q is None:
+            node = self._with_float_result(node, residual)
         if weights := self.simulation.weights.get(node.name):
             x, read = node.x, quantizers[source].qparams
             if mixes and read.channels > 1:
@@ -103,4 +107,15 @@ class _GraphWriter(Rewriter):
             is_close = np.median(q.scale) > 2 * _FAST_SILU_ERROR  # within half a step
             node = node.with_options(activation="fast_silu" if is_close else "silu")
         keeps = node.name in placement.passthrough and not node.traits.concatenates
-        return node.with_options(qparams=q) if node.traits.rounds and not keeps else node
+        return node.with_options(qparams=q) if q and node.traits.rounds and not keeps else node
+
+    def _with_float_result(self, node: Node, residual: str) -> Node:
+        """The residual is read as it is stored, unless its scales lie along another axis."""
+        if residual:
+            q = self.simulation.quantizers[residual].qparams if self.placement.is_int8(residual) else None
+            rank = self.placement.values[residual].dim()
+            fits = q is not None and (q.axis is None or q.axis % rank == node.traits.channel_axis % rank)
+            node = node.with_inputs(residual=residual if fits else self.as_float(residual))
+        if node.options.get("activation") in COARSE_IN_FLOAT:
+            node = node.with_options(activation=None)
+        return node.with_options(dtype=torch.float32)

@@ -41,7 +41,9 @@ class Fallback:
         head = self.calibration.head
         layers = list_layers(head.graph, head.values)
         total = sum(layer.multiplies for layer in layers) or 1
-        self.costs = {layer.name: layer.multiplies / total for layer in layers}
+        # Attention is in float anyway, and takes nothing from the budgets.
+        weighted = {node.name for node in head.graph.nodes if node.traits.weighted}
+        self.costs = {layer.name: layer.multiplies / total * (layer.name in weighted) for layer in layers}
         self.reason = f"kept in float: in int8 the output error was {first.error:.0%}"
 
     def run(self) -> Trial:

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
-from gpuq.core.torch_internals import pytree
 from gpuq.graph.ir import Graph, Node
-from gpuq.quantizer.ops import is_join, jumps
+from gpuq.quantizer.ops import has_floats, is_join, jumps
 
 # A last layer's activation of this kind gives probabilities, of which 8 bits would lose the small ones.
 _PROBABILITIES = ("sigmoid", "hardsigmoid")
@@ -73,7 +72,7 @@ class Head:
         wanted = set(self.graph.output_names)
         for node in self.graph.nodes:
             follows = node.name in self.decoding and decided.intersection(node.reads)
-            discrete = not _has_floats(self.values[node.name]) or jumps(node)
+            discrete = not has_floats(self.values[node.name]) or jumps(node)
             if node.name in self._computed and (follows or discrete):
                 decided.add(node.name)
             if node.name in self.decoding and is_join(node):
@@ -84,7 +83,7 @@ class Head:
             if node.name in wanted and (node.name in decided or not torch.is_tensor(self.values[node.name])):
                 wanted.remove(node.name)
                 wanted.update(name for name in _data_reads(node) if name in self._computed)
-        return [n.name for n in self.graph.nodes if n.name in wanted and _has_floats(self.values[n.name])]
+        return [n.name for n in self.graph.nodes if n.name in wanted and has_floats(self.values[n.name])]
 
     def _is_layer(self, node: Node) -> bool:
         """A weighted sum of a softmax is no layer: it is how detectors read a distance from its bins."""
@@ -114,10 +113,6 @@ def _data_reads(node: Node) -> list[str]:
     if node.op == "size" or name.startswith("new_") or name.endswith("_like"):
         return []
     return node.reads[:1] if name == "type_as" else node.reads
-
-
-def _has_floats(value: Any) -> bool:
-    return any(torch.is_tensor(x) and x.is_floating_point() for x in pytree.tree_leaves(value))
 
 
 def _is_indices(value: Any) -> bool:

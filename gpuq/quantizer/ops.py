@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from gpuq.core.torch_internals import pytree
 from gpuq.graph.evaluate import apply
 from gpuq.graph.ir import Node, Ref
 
@@ -47,6 +48,10 @@ def ill_conditioned_inputs(node: Node, values: dict[str, Any]) -> list[str]:
         results = [apply(node, {node.x: torch.full([1] * x.dim(), at)}) for at in (-2.0, -1.0, 0.0, 1.0)]
         return [] if all(y.isfinite().all() for y in results) else node.reads
     return []
+
+
+def has_floats(value: Any) -> bool:
+    return any(torch.is_tensor(x) and x.is_floating_point() for x in pytree.tree_leaves(value))
 
 
 def is_float(value: Any) -> bool:

@@ -8,6 +8,7 @@ from gpuq.graph.channels import FixedChannels, keeps_channels
 from gpuq.graph.ir import Graph, Node
 from gpuq.graph.passes.channels import FIRST_LAYER_CHANNELS
 from gpuq.quantizer import ops
+from gpuq.quantizer.statistics import channel_axes
 
 
 class Granularity(IntEnum):
@@ -22,9 +23,8 @@ class Placement:
     `floats` names the layers to keep in float, `unrounded` the layers with weights that must not round their
     results, and `decoding` the ops that run in int8 only if their inputs already are.
 
-    A layer in `integer` reads int8. It then writes its int32 `accumulators`, and leaves its residual and
-    activation to float ops, or is a `passthrough` for its inputs' integers, or rounds. `rounded` holds the
-    tensors that need a range of their own.
+    A layer in `integer` reads int8. It then is one of the `accumulators`, which write floats, or a
+    `passthrough` for its inputs' integers, or rounds. `rounded` holds the tensors that need their own range.
     """
 
     def __init__(
@@ -38,6 +38,7 @@ class Placement:
         self.graph, self.values, self.readers = graph, values, graph.readers()
         self._floats, self._decoding = floats, decoding
         self._fixed_channels = FixedChannels(graph, values)
+        self._axes, self._producers = channel_axes(graph), graph.producers()
         self.integer: set[str] = set()
         self.accumulators: set[str] = set()
         self._computed_in_float: set[str] = set()
@@ -50,13 +51,18 @@ class Placement:
         for node in reversed(graph.nodes):
             if node.name in self.integer:
                 self._place(node)
-            if node.name in floats or (node.name in self._read_by_kept and node.traits.moves):
+            computes = node.name not in self.integer and not (node.traits.moves or node.traits.on_sizes)
+            if computes or node.name in floats or (node.name in self._read_by_kept and node.traits.moves):
                 self._read_by_kept.update(node.reads)
         self.rounded = (self._read_as_int8 | self.integer - self.accumulators) - self.passthrough
 
     def is_int8(self, name: str) -> bool:
         """Whether the layer writes int8. Any other tensor is quantized where an int8 layer reads it."""
         return name in self.integer and name not in self.accumulators
+
+    def channel_axis(self, name: str) -> int:
+        """The axis along which a tensor may have parameters: 1, or -1 for a linear layer's features."""
+        return self._axes[name] if self.values[name].dim() > 2 else 1
 
     def operands(self, node: Node) -> list[str]:
         """The tensors that an int8 layer reads as int8."""
@@ -70,7 +76,8 @@ class Placement:
     def is_image(self, name: str) -> bool:
         """Whether a first convolution can quantize this tensor as it reads it, if it has one scale."""
         shape = self.values[name].shape
-        return name not in self.integer and len(shape) > 2 and shape[1] <= FIRST_LAYER_CHANNELS
+        is_narrow = len(shape) > 2 and shape[1] <= FIRST_LAYER_CHANNELS and self.channel_axis(name) == 1
+        return is_narrow and name not in self.integer
 
     def integer_reads(self, name: str) -> list[tuple[Node, str]]:
         """Each layer that reads this tensor's integers, and the name under which they have reached it."""
@@ -146,18 +153,23 @@ class Placement:
             self.granularity[operand] = min(so_far, self._allows(node, operand, place))
 
     def _finest(self, name: str) -> Granularity:
+        if self.channel_axis(name) == -1:
+            can_vary = name not in self.integer or self._on_features(self._producers[name])
+            return Granularity.PER_CHANNEL if can_vary else Granularity.PER_TENSOR
         return Granularity.PER_CHANNEL if name in self._fixed_channels else Granularity.PER_TENSOR
+
+    def _on_features(self, node: Node) -> bool:
+        """Whether it is a linear layer, with more than one axis before its features."""
+        return node.traits.weighted and node.traits.channel_axis % self.values[node.name].dim() != 1
 
     def _allows(self, node: Node, operand: str, place: int) -> Granularity:
         before, after = self.values[operand], self.values[node.name]
-        if not node.traits.per_channel_input:
+        if not node.traits.per_channel_input or self._on_features(node) != (self.channel_axis(operand) == -1):
             return Granularity.PER_TENSOR
         if node.name in self.passthrough:
             keeps = keeps_channels(node, before, after)
             return self.granularity[node.name] if keeps else Granularity.PER_TENSOR
-        if before.dim() != after.dim() or (
-            node.traits.weighted and node.traits.channel_axis % after.dim() != 1
-        ):
+        if before.dim() != after.dim():
             return Granularity.PER_TENSOR
         mixes = place == 0 and self.mixes_channels(node)
         return Granularity.PER_CHANNEL_SCALE if mixes else Granularity.PER_CHANNEL

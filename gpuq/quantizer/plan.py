@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from gpuq.quantizer import ops
+from gpuq.graph.ir import Node
+from gpuq.quantizer import ops, transformers
 from gpuq.quantizer.head import Head
 from gpuq.quantizer.placement import Placement
 from gpuq.quantizer.statistics import Statistics
@@ -16,12 +17,14 @@ _SHARED_RANGE = 4
 class Plan:
     """`floats` gives the reason for each float layer, and `limits` the magnitude at which a tensor clips.
 
-    The layers in `unrounded` multiply in int8, and hand on their results in float.
+    The layers in `unrounded` multiply in int8, and hand on their results in float. The `delicate` values
+    stay in float32, whatever the caller's type.
     """
 
     floats: Mapping[str, str] = field(default_factory=dict)
     unrounded: frozenset[str] = frozenset()
     limits: Mapping[str, float] = field(default_factory=dict)
+    delicate: frozenset[str] = frozenset()
 
     def sparing(self, floats: Iterable[str] = (), reason: str = "", unrounded: Iterable[str] = ()) -> "Plan":
         reasons = {**dict.fromkeys(floats, reason), **self.floats}
@@ -36,6 +39,8 @@ def default_plan(head: Head, statistics: Statistics, requested: set[str], uneven
     plan = Plan().sparing(requested, "kept in float on request")
     plan = plan.sparing(head.arithmetic(), "decodes the result", head.fused_decoding | uneven)
     plan = _sparing_ill_conditioned(plan, head)
+    plan = _sparing_nodes(plan, transformers.streams(head.graph, head.values), "in the residual stream")
+    plan = _sparing_nodes(plan, transformers.before_attention(head.graph), "leads into attention")
     placement = plan.placement(head)
     for node in head.graph.nodes:
         if node.name not in placement.integer or node.traits.weighted:
@@ -53,12 +58,20 @@ def default_plan(head: Head, statistics: Statistics, requested: set[str], uneven
 
 def _sparing_ill_conditioned(plan: Plan, head: Head) -> Plan:
     """Nothing is rounded between a layer with weights and an op such as log, where 1e-6 must not become 0."""
-    floats, layers, delicate = [], [], set()
+    nodes, delicate = [], set()
     for node in reversed(head.graph.nodes):
         inputs = ops.ill_conditioned_inputs(node, head.values)
         if node.name in delicate and node.traits.weighted:
-            layers.append(node.name)
+            nodes.append(node)
         elif (inputs or node.name in delicate) and not node.traits.on_sizes:
             delicate.update(node.reads if node.name in delicate else inputs)
-            floats += [node.name] * (not node.traits.moves)
-    return plan.sparing(floats, "a logarithm, root, division or step needs unrounded values", layers)
+            nodes.append(node)
+    plan = _sparing_nodes(plan, nodes, "a logarithm, root, division or step needs unrounded values")
+    return replace(plan, delicate=frozenset(delicate))
+
+
+def _sparing_nodes(plan: Plan, nodes: list[Node], reason: str) -> Plan:
+    """Those with weights still multiply in int8."""
+    layers = [node.name for node in nodes if node.traits.weighted]
+    floats = [node.name for node in nodes if not (node.traits.weighted or node.traits.moves)]
+    return plan.sparing(floats, reason, layers)

@@ -12,9 +12,6 @@ from gpuq.graph.passes.fuse import fuse_float
 from gpuq.graph.passes.rewrite import Rewriter, rewrite
 from gpuq.graph.passes.simplify import simplify
 
-# Weights that differ this much between features would cost the smaller features five of their eight bits.
-_UNEVEN_FEATURES = 32
-
 
 def prepare(graph: Graph) -> Graph:
     graph = simplify(graph)
@@ -24,7 +21,7 @@ def prepare(graph: Graph) -> Graph:
     for name, constant in graph.constants.items():
         if isinstance(constant, torch.Tensor) and constant.is_floating_point() and constant.isnan().any():
             raise ValueError(f"model holds NaN in {name}")
-    return _equalize_features(rewrite(graph, _merge_affines, "affine"), values)
+    return rewrite(graph, _merge_affines, "affine")
 
 
 def _as_affine(
@@ -57,32 +54,6 @@ def _as_affine(
     terms = [None if term is None else graph.constant(term, f"{node.name}.term") for term in (weight, bias)]
     options = {"activation": node.options.get("activation")}
     return replace(node, op="affine", inputs=(operands[side], *terms), options=options)
-
-
-def _equalize_features(graph: Graph, values: dict[str, Any]) -> Graph:
-    """Raw features may be in very different units, which a first linear layer's weights then make up for.
-
-    Only axis 1 can have a scale for each. On another axis, a float product moves that correction to the
-    input.
-    """
-    learned = set[str]()
-
-    def rule(rewriter: Rewriter, node: Node) -> Node:
-        weight: Any = graph.constants.get(node.weight) if node.op == "linear" else None
-        if weight is not None and node.x not in learned and values[node.name].dim() > 2:
-            sizes = weight.abs().amax(0)
-            sizes = sizes.where(sizes > 0, sizes.max())
-            if sizes.max() > _UNEVEN_FEATURES * sizes.min():
-                gains = rewriter.graph.constant(sizes, f"{node.name}.gains")
-                x = rewriter.add("aten", node.x, gains, name=f"{node.name}.equalize", target="mul.Tensor")
-                node = node.with_inputs(
-                    x=x, weight=rewriter.graph.constant(weight / sizes, f"{node.name}.weight")
-                )
-        if node.traits.weighted or learned.intersection(node.reads):
-            learned.add(node.name)
-        return node
-
-    return rewrite(graph, rule)
 
 
 def _merge_affines(rewriter: Rewriter, node: Node) -> Node | None:

@@ -9,7 +9,7 @@ test.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, prod
 from operator import itemgetter
 
@@ -50,15 +50,16 @@ _DEAD_SCALE = 1e-6
 
 @dataclass(frozen=True)
 class FakeQuant:
-    """int8 parameters as float vectors, with one value for the tensor or one for each index of axis 1."""
+    """int8 parameters as float vectors, with one value for the tensor or one for each index of `axis`."""
 
     scale: Tensor
     zero_point: Tensor
+    axis: int = 1  # or -1
 
     @property
     def qparams(self) -> QParams:
         scale, zero_point = (v[:1] if (v == v[0]).all() else v for v in (self.scale, self.zero_point))
-        axis = 1 if max(len(scale), len(zero_point)) > 1 else None
+        axis = self.axis if max(len(scale), len(zero_point)) > 1 else None
         return QParams(scale.tolist(), zero_point.int().tolist(), torch.int8, axis)
 
     @property
@@ -68,12 +69,12 @@ class FakeQuant:
 
     def __call__(self, x: Tensor) -> Tensor:
         """`x`, quantized and dequantized."""
-        scale, zero_point = along_channels(self.scale, x), along_channels(self.zero_point, x)
+        scale, zero_point = (along_channels(v, x, self.axis) for v in (self.scale, self.zero_point))
         return (x / scale).round_().clamp_min_(-128 - zero_point).clamp_max_(127 - zero_point).mul_(scale)
 
 
-def along_channels(vector: Tensor, x: Tensor) -> Tensor:
-    return vector[0] if len(vector) == 1 else vector.view(-1, *[1] * (x.dim() - 2))
+def along_channels(vector: Tensor, x: Tensor, axis: int) -> Tensor:
+    return vector[0] if len(vector) == 1 else vector.view(-1, *[1] * (x.dim() - 1 - axis % x.dim()))
 
 
 def choose_ranges(
@@ -98,7 +99,7 @@ def choose_ranges(
         candidates = (candidate(zero_point, s, h) for s in _SHRINKAGES for h in _HEADROOMS)
         lower, finer = min(candidates, key=itemgetter(0))
         if lower + worthwhile < cost:
-            chosen[name] = finer
+            chosen[name] = replace(finer, axis=placement.channel_axis(name))
     return chosen
 
 
@@ -108,9 +109,9 @@ def _candidates(
     """From a zero point, a shrinkage (None for one scale) and a headroom, to the cost and the parameters."""
     costs = sensitivity.tensors.get(name, seen.whole.new_zeros(2, 1)).double()
     independent, even = costs if costs.shape[1] == seen.channels.shape[2] else costs.mean(1)
-    shape = placement.values[name].shape
+    shape, axis = placement.values[name].shape, placement.channel_axis(name)
     # Clipped pixels all err the same way, so before a pool their errors add up and do not cancel.
-    clipped_share = min(_CLIPPED_PIXELS / prod(shape[2:]), 1)
+    clipped_share = min(_CLIPPED_PIXELS / prod(shape[2:] if axis == 1 else shape[1:-1]), 1)
     clip_cost = (independent * clipped_share).maximum(even * clipped_share**2)
     per_channel = placement.granularity[name] > Granularity.PER_TENSOR
     weight_noises = [
@@ -119,7 +120,7 @@ def _candidates(
         if placement.mixes_channels(node)
         and node.name in sensitivity.rows
         and read == node.x
-        and placement.values[read].shape[1] == shape[1]
+        and placement.values[read].shape[axis] == shape[axis]
     ]
 
     spikes = (_SPIKE_SIZE * seen.channels[0]).minimum(seen.whole[0])

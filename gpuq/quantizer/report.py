@@ -16,7 +16,7 @@ from gpuq.terminal import printable, rendered
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-ACCUMULATORS = "exact int32 sums"
+ACCUMULATORS = "float result"
 _INT8, _FLOAT = "tab:blue", "tab:orange"
 
 
@@ -75,7 +75,7 @@ class Report:
             lines.append(
                 f"It was {self.first_error:.1%} before the check, which kept {len(kept)} layers and "
                 f"{self._share(kept):.1%} of the multiplies in float, and left "
-                f"{sum(ACCUMULATORS in layer.notes for layer in self.layers)} layers' sums unrounded."
+                f"{sum(ACCUMULATORS in layer.notes for layer in self.layers)} layers' results in float."
             )
         for size in self.other_batches:
             lines.append(f"A batch of {size} takes another path, which has its own copy of the layers.")

@@ -14,7 +14,7 @@ import torch
 
 from gpuq.quantizer.backward import Backward, Step
 from gpuq.quantizer.metric import Metric, Part, Reference, Region
-from gpuq.quantizer.statistics import as_pixels, by_channel
+from gpuq.quantizer.statistics import as_pixels, by_channel, channel_axes
 from gpuq.quantizer.weights import as_groups
 
 Tensor = torch.Tensor
@@ -66,6 +66,7 @@ class Sensitivity:
         self.rows: dict[str, Tensor] = {}
         self.columns: dict[str, Tensor] = {}
         self._constants = probes.metric.graph.constants
+        self._axes = channel_axes(probes.metric.graph)
         probes.run(self._visit, weights=True)
         for cost in self.columns.values():
             cost.div_(cost.sum(1, keepdim=True)).nan_to_num_(0)
@@ -73,7 +74,7 @@ class Sensitivity:
     def _visit(self, step: Step) -> None:
         if step.name in self._constants or not step.gradient.is_floating_point() or not step.gradient.numel():
             return
-        pixels = as_pixels(step.gradient)
+        pixels = as_pixels(step.gradient, self._axes[step.name])
         _add(
             self.tensors, step.name, torch.stack([pixels.square().sum((0, 1)), pixels.sum(1).square().sum(0)])
         )

@@ -39,7 +39,7 @@ class Simulation:
         for node in graph.nodes:
             if node.name in placement.passthrough:
                 self.quantizers[node.name] = self._passed_on(node)
-        self._limits = limits
+        self.statistics, self._limits = statistics, limits
         self.weights: dict[str, Weights] = {}
         # What rounding has added to each channel's mean.
         self._shifts: dict[str, Tensor] = {}
@@ -72,12 +72,12 @@ class Simulation:
         return [{name: values[name] for name in wanted} for values in live]
 
     def _round(self, name: str, live: list[Values]) -> None:
-        shifts = []
+        shifts, axis = [], self.placement.channel_axis(name)
         for values in live:
             exact, values[name] = values[name], self.quantizers[name](values[name])
             if limit := self._limits.get(name):  # a few clipped values must not move the bias for all
                 exact = exact.clamp(-limit, limit)
-            shifts.append(as_pixels(values[name]).mean((0, 1)) - as_pixels(exact).mean((0, 1)))
+            shifts.append(as_pixels(values[name], axis).mean((0, 1)) - as_pixels(exact, axis).mean((0, 1)))
         if len({len(shift) for shift in shifts}) == 1:  # axis 1 of a sequence changes in length
             self._shifts[name] = torch.stack(shifts).mean(0)
 
@@ -89,7 +89,8 @@ class Simulation:
         x, folds = node.x, self.placement.mixes_channels(node)
         costs = self.sensitivity.rows.get(node.name), self.sensitivity.columns.get(node.name)
         weights = round_weights(node, reads, self.quantizers[x].scale, folds, costs)
-        errors = [mean_error(node, weights, read, self._shifts.get(x)) for read in reads]
+        along = self.placement.channel_axis(x) == node.traits.channel_axis or reads[0][x].dim() == 2
+        errors = [mean_error(node, weights, read, self._shifts.get(x) if along else None) for read in reads]
         return replace(weights, bias=weights.bias - torch.stack(errors).mean(0))
 
     def _passed_on(self, node: Node) -> FakeQuant:
@@ -124,4 +125,6 @@ def mean_error(
         return by_channel(apply(layer, given), node.traits.channel_axis).mean(0)
 
     got = means(*weights.standing_in(bare, read | {name: x}))
-    return got - means(bare, read | {name: x if shift is None else x - along_channels(shift, x)})
+    return got - means(
+        bare, read | {name: x if shift is None else x - along_channels(shift, x, node.traits.channel_axis)}
+    )

@@ -1,5 +1,6 @@
 """The ranges of the float model's tensors on the calibration data, channel by channel."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,8 +25,8 @@ class MinMax:
     count: int
 
     @staticmethod
-    def of(x: Tensor) -> "MinMax":
-        pixels = as_pixels(x.float())
+    def of(x: Tensor, axis: int = 1) -> "MinMax":
+        pixels = as_pixels(x.float(), axis)
         extent = torch.stack([-pixels.amin(1), pixels.amax(1)], 1).clamp(min=0)
         return MinMax(_top_two(extent), _top_two(extent.amax(2, keepdim=True)), len(pixels))
 
@@ -46,17 +47,21 @@ class MinMax:
 class Statistics:
     def __init__(self, graph: Graph) -> None:
         self._constants: dict[str, Any] = graph.constants
+        self._axes = channel_axes(graph)
         self._seen: dict[str, MinMax] = {}
 
     def record(self, name: str, x: Any) -> None:
         if isinstance(x, Tensor) and x.is_floating_point() and x.numel():
-            seen = MinMax.of(x)
+            seen = MinMax.of(x, self._axes[name])
             self._seen[name] = self._seen[name].merged(seen) if name in self._seen else seen
 
     def has_infinity(self, name: str) -> bool:
         """Whether a tensor holds an infinity, as an attention mask does, and no NaN."""
         whole = self._lookup(name).whole
         return bool(whole.isinf().any() and not whole.isnan().any())
+
+    def peak(self, name: str) -> float:
+        return float(self._lookup(name).whole.max())
 
     def min_max(self, name: str) -> MinMax:
         found = self._lookup(name)
@@ -75,9 +80,15 @@ def start(graph: Graph, chunk: Batch) -> dict[str, Any]:
     return {**graph.constants, **{declared.name: x for declared, x in zip(graph.inputs, chunk)}}
 
 
-def as_pixels(x: Tensor) -> Tensor:
+def channel_axes(graph: Graph) -> dict[str, int]:
+    """The axis of each tensor's channels: the last for those that a linear layer reads or writes, else 1."""
+    linear = [node for node in graph.nodes if node.traits.weighted and node.traits.channel_axis == -1]
+    return defaultdict(lambda: 1, {name: -1 for node in linear for name in (node.x, node.name)})
+
+
+def as_pixels(x: Tensor, axis: int = 1) -> Tensor:
     """`x` as (batch, pixels, channels): a view, if it is channels-last."""
-    return x.reshape(-1, 1, 1) if x.dim() < 2 else x.movedim(1, -1).reshape(len(x), -1, x.shape[1])
+    return x.reshape(-1, 1, 1) if x.dim() < 2 else x.movedim(axis, -1).reshape(len(x), -1, x.shape[axis])
 
 
 def by_channel(x: Tensor, axis: int = 1) -> Tensor:

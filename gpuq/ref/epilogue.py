@@ -10,6 +10,8 @@ from gpuq.ref.values import Array, Params
 # XNNPACK's ReLU6 adds the zero point to its bound before rounding it.
 CLIPS = ("relu", "relu6", "xnnpack_relu6")
 CURVES = ("leaky_relu", "hardswish", "hardsigmoid", "sigmoid", "silu", "fast_silu", "gelu")
+# Its error of 2e-7 would lose the smallest scores of a float result, so models leave it to PyTorch there.
+COARSE_IN_FLOAT = ("sigmoid",)
 
 # Eigen's rational sigmoid, highest power first.
 _NUMERATOR = (

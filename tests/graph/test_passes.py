@@ -156,7 +156,7 @@ def test_qdq_passes_through_views_pools_and_concatenation(b):
     flat = b.qdq(b.add("flatten", b.add("max_pool", joined, kernel_size=2)), A)
     weight = b.add("permute", b.quantized((32, 3), gpuq.QParams([1, 2, 4], axis=1)), dims=(1, 0))
     nodes = b.after(fold_qdq, b.add("linear", flat, weight, activation="relu"))
-    assert ops(nodes).endswith("quantize cat max_pool flatten requantize linear dequantize affine")
+    assert ops(nodes).endswith("quantize cat max_pool flatten requantize linear")
 
 
 def test_qdq_makes_a_table_of_a_pointwise_chain(b):

@@ -54,6 +54,8 @@ class _Padder(Rewriter):
                 self.wanted.setdefault(self.groups.root(node.x), self._grouped_layouts(node)[0])
 
     def visit(self, node: Node) -> Node:
+        if self._gives_floats(node):
+            return self._dense(node, tuple(range(self._count(node.name))))[0]
         if kind := self._kind(node):
             return self._laid_out(*getattr(self, f"_{kind}")(node))
         if node.op == "size" and node.options["dim"] % len(self.values[node.x].shape) != 1:
@@ -69,7 +71,7 @@ class _Padder(Rewriter):
 
     def _kind(self, node: Node) -> str | None:
         """The name of the method that gives the node a layout, or None if it needs the plain one."""
-        if not self._is_image(node.name):
+        if not self._is_image(node.name) or (node.residual and not self._is_image(node.residual)):
             return None
         shape, options, traits = self.values[node.name].shape, node.options, node.traits
         if traits.weighted:
@@ -97,6 +99,13 @@ class _Padder(Rewriter):
         alone = traits.channelwise and keeps_channels(node, self.values[node.x], self.values[node.name])
         constant_terms = all(name in self.graph.constants for name in node.inputs[1:] if name)
         return "channelwise" if alone and constant_terms else None
+
+    def _gives_floats(self, node: Node) -> bool:
+        """Whether it is a dense convolution of an int8 image, with a float result."""
+        is_dense = (
+            node.traits.weighted and node.traits.channel_axis == 1 and node.options.get("groups", 1) == 1
+        )
+        return is_dense and "dtype" in node.options and self._is_image(node.x)
 
     def _count(self, name: str) -> int:
         return self.values[name].shape[1]
@@ -129,12 +138,14 @@ class _Padder(Rewriter):
             self.wanted.setdefault(self.groups.root(node.name), layout)
         return node
 
-    def _dense(self, node: Node) -> tuple[Node, Layout]:
+    def _dense(self, node: Node, writes: Layout = ()) -> tuple[Node, Layout]:
         x = node.x
         reads = self._layout(x)
         if "input_qparams" not in node.options and len(reads) > FIRST_LAYER_CHANNELS:
             reads = _aligned(reads)
-        writes = self.wanted.get(self.groups.root(node.name)) or _aligned(range(self._count(node.name)))
+        writes = (
+            writes or self.wanted.get(self.groups.root(node.name)) or _aligned(range(self._count(node.name)))
+        )
         inner, outer = (0, 1) if node.traits.transposed else (1, 0)
         weight = _take(_take(self.graph.constants[node.weight], inner, reads), outer, writes)
         if HOLE in reads:

@@ -4,8 +4,9 @@ from typing import Any
 
 from gpuq.graph.infer import infer
 from gpuq.graph.ir import Graph, Node
+from gpuq.graph.passes.callers_type import follow_callers_type
 from gpuq.graph.passes.channels import pad_channels
-from gpuq.graph.passes.ends import fuse_input_quantize, quantize_late, with_float_ends
+from gpuq.graph.passes.ends import fuse_dequantize, fuse_input_quantize, quantize_late, with_float_ends
 from gpuq.graph.passes.rewrite import Replacement, Rewriter, rewrite
 from gpuq.graph.passes.signed import store_signed
 from gpuq.graph.passes.simplify import gather_shuffles
@@ -20,10 +21,13 @@ def lower(graph: Graph, values: dict[str, Any], float_io: bool) -> tuple[Graph, 
     values = infer(graph)
     if (signed := store_signed(graph, values)) is not graph:
         graph, values = signed, infer(signed)
-    graph = fuse_input_quantize(gather_shuffles(graph, values), values)
-    graph = pad_channels(graph, values)
+    graph = fuse_input_quantize(gather_shuffles(graph, values))
+    graph = pad_channels(fuse_dequantize(graph, values), values)
     values = infer(graph)
-    return _merge_reinterprets(graph, values), values
+    graph = _merge_reinterprets(graph, values)
+    if (typed := follow_callers_type(graph, values)) is not graph:
+        return typed, infer(typed)
+    return graph, values
 
 
 def _merge_reinterprets(graph: Graph, values: dict[str, Any]) -> Graph:

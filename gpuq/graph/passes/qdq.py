@@ -22,6 +22,7 @@ from gpuq.graph.passes.tables import as_lookup
 from gpuq.graph.passes.terms import clip_bounds, is_activation
 from gpuq.quant import RANGES, QParams, QTensor
 from gpuq.ref.conv import FLOAT_BIAS
+from gpuq.ref.epilogue import COARSE_IN_FLOAT
 
 _EPILOGUE_OPTIONS = ("activation", "post_affine", "late_residual")
 
@@ -58,7 +59,7 @@ class _Folder(Rewriter):
         self.qparams = {name: x.qparams for name, x in graph.constants.items() if isinstance(x, QTensor)}
         self.qparams |= {value.name: value.qparams for value in graph.inputs if value.qparams}
         self.twins: dict[str, str] = {}  # each integer node, and the float node that it stands for
-        self.accumulators: dict[str, str] = {}  # each layer with weights, and its twin that gives int32
+        self.accumulators: dict[str, str] = {}  # each layer with weights, and its twin that does not round
         self.live: set[str] = set()
         self.made: dict[tuple[str, QParams], str] = {}
 
@@ -135,12 +136,20 @@ class _Folder(Rewriter):
         return Node("dequantize", name, (x,), {} if dtype == torch.float32 else {"dtype": dtype})
 
     def _from_accumulators(self, layer: Node) -> Node | None:
-        """A layer whose result is not rounded: its accumulators, and then the rest in float."""
+        """A layer whose result is not rounded: it writes floats, or else float ops follow its sums."""
         inputs = self._operands(layer.with_inputs(residual=None))
         if inputs is None:
             return None
         x, weight, bias = inputs[:3]
         dtype, options, terms = self.dtypes[layer.x], dict(layer.options), list[str]()
+        # ONNX Runtime's MatMul sums exactly, and then adds a float bias in a rounding of its own.
+        keeps_bias_apart = layer.op == "linear" and self._is_float_bias(bias)
+        if (
+            dtype == torch.float32
+            and not keeps_bias_apart
+            and options.get("activation") not in COARSE_IN_FLOAT
+        ):
+            return self._with_float_result(layer.with_inputs(x=x, weight=weight, bias=bias))
         epilogue = {key: options.pop(key) for key in _EPILOGUE_OPTIONS if options.get(key)}
         if self._is_float_bias(bias):
             real: Any = self.graph.constants[bias or ""]
@@ -159,6 +168,14 @@ class _Folder(Rewriter):
         if layer.residual and is_late:
             last = Node("add", self.graph.fresh(f"{layer.name}.add"), (self.emit(last), layer.residual))
         return replace(last, name=layer.name)
+
+    def _with_float_result(self, layer: Node) -> Node:
+        self.accumulators[layer.name] = self.twins[layer.name] = layer.name
+        if (residual := self._bytes(layer.residual)) and self.qparams[residual].channels == 1:
+            layer = layer.with_inputs(residual=residual)
+        if self._is_float_bias(layer.bias):
+            layer = layer.with_options(numerics=FLOAT_BIAS)
+        return layer.with_options(dtype=torch.float32)
 
     def _quantized(self, name: str, q: QParams) -> str:
         return self._rounded(name, q) or self._converted("quantize", name, name, q)

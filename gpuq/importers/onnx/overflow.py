@@ -38,7 +38,7 @@ def shrink_biases(graph: Graph) -> Graph:
     at_risk = {node for node in graph.nodes if _has_large_bias(node, graph)}
     if not at_risk:
         return graph
-    unbiased = (replace(node, inputs=node.inputs[:2]) if node in at_risk else node for node in graph.nodes)
+    unbiased = (node.with_inputs(bias=None) if node in at_risk else node for node in graph.nodes)
     values, result = infer(graph.with_nodes(unbiased)), graph.with_nodes([])
     for node in graph.nodes:
         result.nodes.append(_shrunk(node, values[node.reads[0]].qparams, result) if node in at_risk else node)
