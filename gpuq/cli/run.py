@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
             names = _inputs.class_names(args, model.metadata, source, count)
         elif process.is_main:
             protect_inputs(outputs, inputs=source.files())
-        model = predict.with_io_for(source, model).to(device)
+        model = predict.with_preprocessing(source, model).to(device)
         steps = predict.predictions(model, source, _inputs.batch_size(args, device), process)
         if not process.is_main:
             list(steps)

@@ -15,6 +15,8 @@ from gpuq.quant import QParams, QTensor
 VECTOR = 16
 # Each operand fills this many of a call's slots: its data, its scale and its zero point.
 SLOTS = 3
+# Within this power of two of 1, a scale's reciprocal and the remainders of its quotients are normal floats.
+_MODERATE_EXPONENT = 60
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,11 @@ class Params:
             np.array([zero_point]) if isinstance(zero_point, int) else np.frombuffer(zero_point, np.int32)
         )
         return np.frombuffer(scale, np.float32), zero_points
+
+    @property
+    def is_moderate(self) -> bool:
+        """Whether the scales are constants that a kernel can divide by through their reciprocals."""
+        return bool(self.constants) and bool((np.abs(np.log2(self.values()[0])) < _MODERATE_EXPONENT).all())
 
 
 def describe(value: Any, index: int) -> Operand | None:

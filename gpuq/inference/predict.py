@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,10 @@ from gpuq.graph.guards import broken_guard
 from gpuq.graph.infer import infer
 from gpuq.graph.ir import Input
 from gpuq.graph.model import Model
+from gpuq.graph.passes.ends import with_float_ends
 from gpuq.inference import classes
 from gpuq.inference.distributed import Process
-from gpuq.inference.sources import Rows, Source, Unreadable
+from gpuq.inference.sources import Photos, Rows, Source, Unreadable
 
 
 class Step(NamedTuple):
@@ -59,8 +61,32 @@ def fixed_batch_size(declared: Input) -> int | None:
 def with_io_for(source: Source, model: Model) -> Model:
     """Stored integers in give stored integers out. Images and floats give real values."""
     real = not isinstance(source, Rows) or source.dtype.kind == "f"
-    has_integer_ends = any((*model.input_qparams, *model.output_qparams))
-    return Model(model.graph, float_io=real) if has_integer_ends and real != model.float_io else model
+    return Model(model.graph, float_io=real) if _has_integer_ends(model) and real != model.float_io else model
+
+
+def with_preprocessing(source: Source, model: Model) -> Model:
+    """As `with_io_for`, but photos then stay bytes, and the first layer normalizes them as it reads them."""
+    declared = model.graph.inputs[0]
+    if not isinstance(source, Photos) or len(declared.shape) != 4:
+        return with_io_for(source, model)
+    axis = source.preprocessing.channel_axis
+    # A model of another float type answers in float32 only if it is given that.
+    has_the_type = declared.qparams is not None or declared.dtype == source.dtype
+    if not has_the_type or declared.shape[axis] != source.preprocessing.channels:
+        return with_io_for(source, model)
+    graph = with_float_ends(model.graph, infer(model.graph)) if _has_integer_ends(model) else model.graph
+    fed = graph.with_nodes([])
+    free = tuple(dim for dim in declared.free if dim != axis)
+    fed.inputs = [Input(declared.name, declared.shape, torch.uint8, None, free)]
+    rest = graph.with_nodes(
+        graph.nodes, {declared.name: source.preprocessing.add_nodes(fed, declared.name, source.dtype)}
+    )
+    source.is_raw = True
+    return Model(replace(fed, nodes=fed.nodes + rest.nodes, outputs=rest.outputs))
+
+
+def _has_integer_ends(model: Model) -> bool:
+    return any((*model.input_qparams, *model.output_qparams))
 
 
 def filled_up(model: Model, x: torch.Tensor, size: int, is_fixed: bool) -> torch.Tensor:

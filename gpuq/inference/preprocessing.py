@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gpuq.graph.ir import Input
+from gpuq.graph.ir import Graph, Input
 from gpuq.graph.model import Model
 from gpuq.quant import RANGES
 
@@ -58,6 +58,27 @@ class Preprocessing:
         mean, std = (v.expand(pixels.shape[2:]).contiguous() for v in (mean, std))
         x = (pixels.flip(-1) if self.bgr else pixels).float().div_(white).sub_(mean).div_(std)
         return x if self.channels_last else x.permute(0, 3, 1, 2)
+
+    @property
+    def channel_axis(self) -> int:
+        return 3 if self.channels_last else 1
+
+    def add_nodes(self, graph: Graph, pixels: str, dtype: torch.dtype) -> str:
+        """`normalize` in a graph, for pixels whose axes are in the model's order, and an input of `dtype`."""
+
+        def aten(target: str, *inputs: str, args: tuple[Any, ...] = ()) -> str:
+            return graph.add("aten", *inputs, name="normalize", target=target, args=args)
+
+        x = aten("flip.default", pixels, args=((self.channel_axis,),)) if self.bgr else pixels
+        for function, values in (("div", (255.0,)), ("sub", self.mean), ("div", self.std)):
+            term = torch.tensor(values, dtype=torch.float32).view(-1, *[1] * (3 - self.channel_axis))
+            x = aten(f"{function}.Tensor", x, graph.constant(term))
+        if dtype.is_floating_point:
+            return x
+        x = aten(
+            "clamp.default", aten("round.default", x), args=(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        )
+        return aten("to.dtype", x, args=(dtype,))
 
     def remember_in(self, model: Model) -> None:
         """Keep this with the model, and in the file that `gpuq.save` writes."""

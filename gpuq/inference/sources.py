@@ -75,6 +75,7 @@ class Photos(Source):
     def __init__(self, folder: Path, names: list[str], preprocessing: Preprocessing) -> None:
         self.folder, self.names, self.preprocessing = folder, names, preprocessing
         self.dtype = torch.float32  # or an integer type, for a model that takes plain pixels
+        self.is_raw = False  # they stay bytes, for a model that has taken the preprocessing over
         size, channels = preprocessing.size, preprocessing.channels
         self.row_shape = (*size, channels) if preprocessing.channels_last else (channels, *size)
 
@@ -109,7 +110,10 @@ class Photos(Source):
                 unreadable.append(Unreadable(self.names[index], str(error)))
         if not pixels:
             return Batch(names, None, unreadable)
-        x = self.preprocessing.normalize(torch.from_numpy(np.stack(pixels)).to(device))
+        x = torch.from_numpy(np.stack(pixels)).to(device)
+        if self.is_raw:
+            return Batch(names, x.movedim(3, self.preprocessing.channel_axis), unreadable)
+        x = self.preprocessing.normalize(x)
         if not self.dtype.is_floating_point:
             x = x.round().clamp(torch.iinfo(self.dtype).min, torch.iinfo(self.dtype).max).to(self.dtype)
         return Batch(names, x, unreadable)

@@ -19,6 +19,7 @@ from gpuq.runtime.call import Call
 from gpuq.runtime.executor import Executor, InTorch
 from gpuq.runtime.launches import Launch
 from gpuq.runtime.plan import Plan, make_plan
+from gpuq.runtime.trace import step_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +74,6 @@ def planned_calls(model: Model, batch: int, gpu: Gpu, sizes: Sequence[Shape] = (
     for names, plan, call in executor.entries():
         useful = sum(operations.get(name, 0) for name in names) or plan.spec.operations
         calls.append(
-            PlannedCall(" + ".join(names), plan, call, min(useful, plan.spec.operations) if call else useful)
+            PlannedCall(step_name(names), plan, call, min(useful, plan.spec.operations) if call else useful)
         )
     return calls

@@ -72,6 +72,28 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def quotient(a: tl.tensor, b: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+    """`divide(a, b)` in three instructions, given `divide(1, b)`, if nothing overflows or underflows.
+
+    One correction by the remainder rounds it correctly (Markstein's theorem).
+    """
+    estimate = a * reciprocal
+    return fma(fma(-estimate, b, a), reciprocal, estimate)
+
+
+@triton.jit
+def in_steps(real: tl.tensor, scale: tl.tensor, reciprocal: tl.tensor, MODERATE: tl.constexpr) -> tl.tensor:
+    """Rounds to the same byte as `divide(real, scale)`. `MODERATE` says that the scale is far from overflow.
+
+    Minus infinity becomes NaN, which rounds to the lowest value too.
+    """
+    if MODERATE:
+        return quotient(tl.minimum(real.to(tl.float32), 512 * scale, tl.PropagateNan.ALL), scale, reciprocal)
+    else:
+        return divide(real, scale)
+
+
+@triton.jit
 def at_least(value: tl.tensor, low: tl.tensor) -> tl.tensor:
     """NaN gives `low`."""
     if _INTERPRETED:

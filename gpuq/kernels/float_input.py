@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from gpuq.kernels.arithmetic import clip, fma
+from gpuq.kernels.arithmetic import clip, quotient
 from gpuq.kernels.rounding import rounded_bits
 
 
@@ -22,8 +22,5 @@ class FloatInput(NamedTuple):
 @triton.jit
 def quantized(values: tl.tensor, q: FloatInput) -> tl.tensor:
     """Padding is loaded as 0, and so becomes the zero point."""
-    real = clip(values.to(tl.float32), q.low, q.high)
-    # One correction by the remainder gives the true quotient, in half the instructions of a division.
-    estimate = real * q.reciprocal
-    steps = fma(fma(-estimate, q.scale, real), q.reciprocal, estimate)
+    steps = quotient(clip(values.to(tl.float32), q.low, q.high), q.scale, q.reciprocal)
     return (rounded_bits(steps) + q.zero_point).to(tl.int8)

@@ -44,7 +44,7 @@ class KernelStep:
 
     @property
     def name(self) -> str:
-        return " + ".join(self.names)
+        return step_name(self.names)
 
     @property
     def reads(self) -> list[torch.Tensor]:
@@ -173,6 +173,10 @@ class Trace:
 
     def _knows(self, tensors: list[torch.Tensor], written: set[torch.UntypedStorage]) -> bool:
         return all(t.untyped_storage() in self._buffers or t.untyped_storage() in written for t in tensors)
+
+
+def step_name(layers: Sequence[str]) -> str:
+    return " + ".join(layers)
 
 
 def metas(value: Any) -> list[torch.Tensor]:

@@ -10,6 +10,7 @@ import torch
 from gpuq import gpus, terminal
 from gpuq.core import checks
 from gpuq.core.torch_internals import pytree
+from gpuq.ops.conv.fusion import heeding_only
 from gpuq.runtime import tables
 from gpuq.tuning.results import LayerResult, Trial, Tuning
 from gpuq.tuning.search import Search
@@ -60,11 +61,13 @@ def measure_all(
     work: Callable[[], Any], gpu: gpus.Gpu, deadline: float, count: int, retune: bool, progress: bool
 ) -> Tuning:
     """A fused layer that loses is planned apart, which brings new layers to tune."""
-    tuning = measure(record(work, gpu), gpu, deadline, count, retune, progress)
-    while time.monotonic() < deadline:
-        known = {layer.key for layer in tuning.layers}
-        if not (new := [workload for workload in record(work, gpu) if workload.key not in known]):
-            break
+
+    def beyond(known: set[str]) -> list[Workload]:
+        with heeding_only(known if retune else None):  # one that lost in an earlier run gets another chance
+            return [workload for workload in record(work, gpu) if workload.key not in known]
+
+    tuning = measure(beyond(set()), gpu, deadline, count, retune, progress)
+    while time.monotonic() < deadline and (new := beyond({layer.key for layer in tuning.layers})):
         tuning.layers += measure(new, gpu, deadline, count, retune, progress).layers
     return tuning
 

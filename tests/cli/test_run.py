@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,13 @@ import torch
 from numpy.testing import assert_array_equal
 
 import gpuq
+from gpuq import gpus
 from gpuq.graph.ir import Graph
 from gpuq.graph.model import Model
-from gpuq.inference.sources import Rows
-from tests.cli.conftest import in_two_processes, normalized
+from gpuq.inference import predict
+from gpuq.inference.sources import Photos, Rows
+from gpuq.inspection.planning import planned_calls
+from tests.cli.conftest import PREPROCESSING, in_two_processes, normalized
 
 NAMES = [f"{index:02}.png" for index in range(11)]
 
@@ -38,6 +42,18 @@ def test_a_saved_model_needs_no_options(command, saved, photos, batch):
     assert Path("y.names.txt").read_text().splitlines() == NAMES
     assert "11 of 11" in printed.out and not printed.err
     assert sorted(os.listdir()) == ["photos", "y.names.txt", "y.npy"]
+
+
+@pytest.mark.parametrize("bgr", [False, True])
+def test_photos_reach_the_first_layer_as_bytes(saved, photos, bgr):
+    model, source = gpuq.load(saved.path), Photos(photos, NAMES, replace(PREPROCESSING, bgr=bgr))
+    (floats,) = source.batches([range(3)], torch.device("cpu"), 1)
+    fed = predict.with_preprocessing(source, model)
+    (frames,) = source.batches([range(3)], torch.device("cpu"), 1)
+    assert frames.x.dtype == torch.uint8
+    assert planned_calls(fed, 3, gpus.typical("sm90"))[0].plan.launches[0].name == "space_to_depth"
+    with gpuq.use_reference():
+        assert torch.equal(fed(frames.x), model(floats.x))
 
 
 def test_one_image(command, saved, photos):

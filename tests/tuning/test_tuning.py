@@ -103,6 +103,11 @@ def test_a_fused_layer_is_timed_both_ways(apart_is_faster):
         work()
     assert ("lookup" in [call.op.name for _, call in dry.calls]) == apart_is_faster
 
+    apart_is_faster = False
+    with mock.patch.object(timing, "seconds", seconds):
+        api.measure_all(work, GPU, time.monotonic() + 1e3, 1, True, False)
+    assert "then-lookup" in record(work, GPU)[0].key, "retuning times a layer that was separated again"
+
 
 def skips_a_write(run, out):
     kept = out[0, 5, 2, 2].clone()

@@ -7,6 +7,7 @@ from gpuq.graph.ir import Graph, Node
 from gpuq.graph.passes.callers_type import follow_callers_type
 from gpuq.graph.passes.channels import pad_channels
 from gpuq.graph.passes.ends import fuse_dequantize, fuse_input_quantize, quantize_late, with_float_ends
+from gpuq.graph.passes.frames import fold_frames
 from gpuq.graph.passes.rewrite import Replacement, Rewriter, rewrite
 from gpuq.graph.passes.signed import store_signed
 from gpuq.graph.passes.simplify import gather_shuffles
@@ -21,6 +22,8 @@ def lower(graph: Graph, values: dict[str, Any], float_io: bool) -> tuple[Graph, 
     values = infer(graph)
     if (signed := store_signed(graph, values)) is not graph:
         graph, values = signed, infer(signed)
+    if (folded := fold_frames(graph, values)) is not graph:
+        graph, values = folded, infer(folded)
     graph = fuse_input_quantize(gather_shuffles(graph, values))
     graph = pad_channels(fuse_dequantize(graph, values), values)
     values = infer(graph)

@@ -1,23 +1,24 @@
 """Fuses the neighbouring steps of a model's trace, where the cost model finds one launch faster."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from gpuq.core.operand import VECTOR, Operand
 from gpuq.gpus import Gpu
-from gpuq.ops.binary import Add, Mul
+from gpuq.ops.binary import Mul
 from gpuq.ops.conv.choices import LAUNCH_SECONDS, SEPARATE, Choices
 from gpuq.ops.conv.fused import Fused, Member, Roles, Source
 from gpuq.ops.conv.layer import nearest_batch
+from gpuq.ops.conv.neighbours import can_be_shortcut, can_follow, can_precede
 from gpuq.ops.conv.spec import Conv
 from gpuq.ops.conv.staging import image_first
-from gpuq.ops.convert import Quantize
 from gpuq.ops.lookup import Lookup
 from gpuq.quant import QParams, unchecked
 from gpuq.runtime import tables
@@ -25,6 +26,7 @@ from gpuq.runtime.call import Call, data_of
 from gpuq.runtime.trace import KernelStep, Step, Trace
 
 _LONGEST_CHAIN = 3
+_heeded: ContextVar[Container[str] | None] = ContextVar("heeded", default=None)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class _Unit:
     def steps(self) -> list[KernelStep]:
         return [step for step in (self.before, self.shortcut, self.conv, self.after) if step is not None]
 
+    @property
+    def first(self) -> KernelStep:
+        """The step that reads the image."""
+        return self.before or self.conv
+
     def forms(self) -> Iterator["_Unit"]:
         """With each of the others, and without, in an order that breaks ties alike in every process."""
         has_residual = self.conv.call.spec.residual is not None  # type: ignore[attr-defined]
@@ -49,29 +56,51 @@ class _Unit:
                 yield _Unit(self.conv, before, shortcut, after)
 
 
+class _Best(NamedTuple):
+    """The fastest way to run the first so many units. Its last launch starts at the unit `start`."""
+
+    seconds: float
+    start: int
+    members: list[KernelStep]
+    step: KernelStep | None
+
+
 def fuse(trace: Trace, device: torch.device, gpu: Gpu) -> None:
     flow = _Dataflow(trace)
-    units = flow.units()
-    # For the first n units: the least time, and the fused steps that reach it, each with its members.
-    best: list[tuple[float, list[tuple[KernelStep, list[KernelStep]]]]] = [(0.0, [])]
+    units, best = flow.units(), [_Best(0.0, 0, [], None)]
     for stop in range(1, len(units) + 1):
         choices = []
         for start in range(max(stop - _LONGEST_CHAIN, 0), stop):
-            seconds, fused = best[start]
             for group in flow.groups(units[start:stop]):
                 members = [step for unit in group for step in unit.steps]
                 left = [step for unit in units[start:stop] for step in unit.steps if step not in members]
                 step = members[0] if len(members) == 1 else flow.fused(group, device)
-                total = seconds + sum(_seconds(each.call, gpu) for each in (step, *left))
-                choices.append((total, len(members), fused + [(step, members)] * (len(members) > 1)))
-        total, _, fused = min(choices, key=lambda choice: choice[:2])
-        best.append((total, fused))
+                seconds = best[start].seconds + sum(_seconds(each.call, gpu) for each in (step, *left))
+                choices.append(_Best(seconds, start, members, step))
+        best.append(min(choices, key=lambda choice: (choice.seconds, len(choice.members))))
 
     replacements: dict[Step, list[Step]] = {}
-    for step, members in best[-1][1]:
-        replacements.update((member, []) for member in members)
-        replacements[max(members, key=flow.order.__getitem__)] = [step]
+    chosen = best[-1]
+    while chosen.step is not None:
+        replacements.update((member, []) for member in chosen.members)
+        replacements[max(chosen.members, key=flow.order.__getitem__)] = [chosen.step]
+        chosen = best[chosen.start]
     trace.steps = [new for step in trace.steps for new in replacements.get(step, [step])]
+
+
+@contextmanager
+def heeding_only(keys: Container[str] | None) -> Iterator[None]:
+    """Within this block, a table's `separate` counts for these keys alone, or for all if None."""
+    token = _heeded.set(keys)
+    try:
+        yield
+    finally:
+        _heeded.reset(token)
+
+
+def _is_vetoed(key: str, gpu: Gpu) -> bool:
+    heeded = _heeded.get()
+    return (heeded is None or key in heeded) and tables.lookup(gpu, key)[:1] == [SEPARATE]
 
 
 def _seconds(call: Call, gpu: Gpu) -> float:
@@ -80,8 +109,7 @@ def _seconds(call: Call, gpu: Gpu) -> float:
         batch = call.spec.shape[0]
         return LAUNCH_SECONDS + call.spec.bytes * nearest_batch(batch) / batch / gpu.bandwidth
     typical = Choices(call.spec.layers[0].typical())  # type: ignore[attr-defined]
-    is_vetoed = tables.lookup(gpu, typical.key)[:1] == [SEPARATE]
-    if is_vetoed or not typical.ranked(gpu) or typical.idles_the_card(gpu):
+    if _is_vetoed(typical.key, gpu) or not typical.ranked(gpu) or typical.idles_the_card(gpu):
         return inf
     return typical.seconds(typical.ranked(gpu)[0], gpu)
 
@@ -117,11 +145,11 @@ class _Dataflow:
             free = [p for p in producers if p in units and units[p].after is None]
             if isinstance(spec, Conv):
                 x, residual = producers[:2]
-                before = x if x and _can_precede(x.call.spec, spec) else None
+                before = x if x and can_precede(x.call.spec, spec) else None
                 shortcut = residual if residual in free and _is_shortcut(units[residual]) else None
                 units[step] = _Unit(step, before, shortcut)
                 units.pop(shortcut, None)  # type: ignore[arg-type]
-            elif free and _can_follow(spec):
+            elif free and can_follow(spec):
                 # Of two terms, the shortcut is the one whose own input was ready first.
                 *others, main = sorted(free, key=self._input_time)
                 conv: Any = main.call.spec
@@ -184,7 +212,7 @@ class _Dataflow:
                 return None
             if (producer := self.producer(value)) in steps:
                 return Source(parameters(value.qparams, value.shape), steps.index(producer))
-            is_input = step is (units[0].before or units[0].conv) and (index == 0 or step is units[0].before)
+            is_input = step is units[0].first and (index == 0 or step.call.op is Mul)
             return Source(int(value is not image) if is_input else added(value))
 
         members = []
@@ -209,57 +237,9 @@ def _view(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _inputs(unit: _Unit) -> tuple[Any, Any]:
     """The image, and squeeze-excite's factors."""
-    if unit.before is None:
-        return unit.conv.call.operands[0], None
-    image, *factors = image_first(unit.before.call.operands)
-    return image, (*factors, None)[0]
+    call = unit.first.call
+    return tuple(image_first(call.operands)) if call.op is Mul else (call.operands[0], None)
 
 
 def _is_shortcut(unit: _Unit) -> bool:
-    spec: Any = unit.conv.call.spec
-    (layer,) = spec.layers
-    plain = (
-        len(unit.steps) == 1 and spec.residual is None and spec.y is not None and not layer.weight_zero_points
-    )
-    sliding = layer.slide.taps == 1 and not any(map(any, layer.window.padding)) and not layer.slide.spread
-    return plain and sliding and spec.groups == 1 and layer.staging == "none"
-
-
-def _can_precede(spec: Any, conv: Conv) -> bool:
-    (layer,) = conv.layers
-    if isinstance(spec, Quantize):
-        rounds_alike = (spec.numerics, spec.rounding) == ("onnx", "half_even") and spec.y.axis in (None, 1)
-        same_zero = (
-            spec.y.constants
-            and conv.x.params.constants
-            and (spec.y.values()[1] == conv.x.params.values()[1]).all()
-        )
-        return layer.staging == "space_to_depth" and rounds_alike and bool(same_zero)
-    if not isinstance(spec, Mul) or not layer.pointwise or conv.groups > 1 or layer.staging != "none":
-        return False
-    x, factors = image_first((spec.a, spec.b))
-    per_image = factors.shape == (*x.shape[:2], *[1] * (len(x.shape) - 2)) != x.shape
-    plain = (spec.numerics, spec.as_uint8, spec.finish.activation, spec.finish.clamp) == (
-        "onnx",
-        False,
-        None,
-        None,
-    )
-    params = (x.params, factors.params, spec.y)
-    simple = all(p.constants and p.axis in (None, 1) and p.dtype == torch.int8 for p in params)
-    return (
-        per_image
-        and plain
-        and simple
-        and isinstance(spec.y.zero_point, int)
-        and x.strides == conv.x.strides
-        and x.alignment == VECTOR
-    )
-
-
-def _can_follow(spec: Any) -> bool:
-    if not isinstance(spec, Add):
-        return isinstance(spec, Lookup)
-    terms: tuple[Operand, ...] = (spec.a, spec.b)
-    whole = all(term.shape == spec.shape and term.dtype == spec.dtype for term in terms)
-    return whole and all(p.constants and p.axis is None for p in (spec.y, *(term.params for term in terms)))
+    return len(unit.steps) == 1 and can_be_shortcut(unit.conv.call.spec)

@@ -23,8 +23,6 @@ BATCHES = (1, 8, 32, 256, 4096, 65536)
 _LEAST_ALIGNMENT = 4
 # A transposed convolution with more phases than this spreads its input out instead.
 _MOST_PHASES = 64
-# Within this factor of 1, a scale's reciprocal and the remainders of its quotients are normal floats.
-_WIDEST_SCALE = 2.0**60
 # Thread instructions for each output, as they were counted running on sm90: the whole epilogue of each
 # formula, the store included, and what an activation or the portable rounding adds to that.
 _FORMULA_INSTRUCTIONS = {"exact": 2.5, "float32": 4.7, "fixed_point": 20, "float64": 30}
@@ -233,8 +231,7 @@ def _can_quantize_on_load(x: Operand, layer: Layer) -> bool:
         return False
     unpadded = layer.groups * layer.depth == x.shape[1]
     known = isinstance(x.params.scale, float) and isinstance(x.params.zero_point, int)
-    tame = known and 1 / _WIDEST_SCALE < x.params.scale < _WIDEST_SCALE
-    return tame and unpadded and gcd(x.alignment, step, layer.depth) == VECTOR
+    return known and x.params.is_moderate and unpadded and gcd(x.alignment, step, layer.depth) == VECTOR
 
 
 def _epilogue(spec: "Weighted") -> str:

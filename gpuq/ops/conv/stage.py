@@ -20,7 +20,7 @@ _FOLLOWER_INSTRUCTIONS = {"lookup": 5, "onnx": 9, "xnnpack": 10, "tflite": 45}
 class Stage:
     conv: "Weighted"
     out: Operand | None  # None if only the next stage reads the result, or if it is the call's own
-    before: Op | None = None  # the quantize of a first layer's image, or squeeze-excite's multiply
+    before: Op | None = None  # an image's quantize or tables, or squeeze-excite's multiply
     shortcut: "Weighted | None" = None  # the 1x1 layer that gives `residual`
     after: Add | Lookup | None = None
     comes_first: bool = True  # whether the conv's result is the add's `a`

@@ -13,6 +13,7 @@ from gpuq.kernels import formulas
 from gpuq.kernels.gate import Gate
 from gpuq.kernels.space_to_depth import SpaceToDepth, space_to_depth
 from gpuq.ops.binary import Mul
+from gpuq.ops.channel_lookup import ChannelLookup
 from gpuq.ops.conv.layer import Layer
 from gpuq.ops.conv.stage import Stage
 from gpuq.ops.conv.weights import channel_pitch
@@ -20,10 +21,12 @@ from gpuq.ops.convert import Quantize
 from gpuq.ops.shared.elementwise import add_copy, add_elementwise, result
 from gpuq.ops.shared.pixels import as_pixel_rows, row_pitch
 from gpuq.quant import RANGES
-from gpuq.runtime.launches import Multiple, cdiv, index_type, launch, varies
+from gpuq.runtime.launches import Const, Multiple, cdiv, index_type, launch, varies
 from gpuq.runtime.plan import Builder
 
-_PIXELS_PER_PROGRAM = 256
+_THREADS = 128
+# Enough to outweigh the divisions that find a thread's place.
+_PIXELS_PER_THREAD = 16
 
 
 def staged_input(stage: Stage, layer: Layer, builder: Builder) -> Operand:
@@ -89,34 +92,41 @@ def _image_and_factors(product: Any) -> list[Operand]:
 
 def _in_blocks(stage: Stage, layer: Layer, builder: Builder) -> Operand:
     """A quantize before the layer has the same zero point, but may have a scale for each channel."""
-    spec, quantize = stage.conv, stage.before
-    x = replace(quantize.x, params=spec.x.params) if isinstance(quantize, Quantize) else spec.x
-    scale = x.params.scale if quantize is None else quantize.y.scale
+    spec, before = stage.conv, stage.before
+    x = before.x if isinstance(before, (Quantize, ChannelLookup)) else spec.x
+    q, scaled = spec.x.params, before.y if isinstance(before, Quantize) else spec.x.params
     blocks = builder.scratch((layer.batch, layer.depth, *layer.in_size), torch.int8, channels_last=True)
-    count = layer.batch * prod(layer.in_size)
+    rows = max(_PIXELS_PER_THREAD // prod(layer.arrangement.block), 1)
+    count = layer.batch * cdiv(layer.in_size[0], rows) * layer.in_size[1]
     (top, _), (left, _) = spec.geometry.window.padding
     form = SpaceToDepth(
-        x.shape[1],
+        before.channels if isinstance(before, ChannelLookup) else tuple(range(x.shape[1])),
+        layer.arrangement.depth,
         layer.arrangement.block,  # type: ignore[arg-type]
+        layer.depth // 4,
         (top, left),
-        varies(scale),
-        RANGES[x.params.dtype][0],
-        _PIXELS_PER_PROGRAM,
+        varies(scaled.scale),
+        scaled.is_moderate,
+        RANGES[q.dtype][0],
+        rows,
+        _THREADS,
         index_type(x, blocks),
     )
     builder.add(
         launch(
             space_to_depth,
-            [cdiv(count, _PIXELS_PER_PROGRAM)],
+            [cdiv(count, _THREADS)],
             x=x,
-            scale=scale,
-            zero_point=x.params.zero_point,
+            table=before.table if isinstance(before, ChannelLookup) else None,
+            scale=scaled.scale,
+            zero_point=q.zero_point,
             out=blocks,
-            pixels=count,
-            strides=x.strides,
+            count=count,
+            # The steps between neighbours are compiled in, where they become offsets of the loads.
+            strides=(x.strides[0], *(Const(n) if n <= 4 else n for n in x.strides[1:])),
             in_size=x.shape[2:],
             out_size=layer.in_size,
             C=form,
         )
     )
-    return replace(blocks, params=x.params)
+    return replace(blocks, params=q)

@@ -1,0 +1,59 @@
+"""Which of the ops beside a convolution its launch could take over. The cost model then decides."""
+
+from typing import Any
+
+import torch
+
+from gpuq.core.operand import VECTOR, Operand
+from gpuq.ops.binary import Add, Mul
+from gpuq.ops.channel_lookup import ChannelLookup
+from gpuq.ops.conv.spec import Conv
+from gpuq.ops.conv.staging import image_first
+from gpuq.ops.convert import Quantize
+from gpuq.ops.lookup import Lookup
+
+
+def can_precede(spec: Any, conv: Conv) -> bool:
+    (layer,) = conv.layers
+    if layer.staging == "space_to_depth":
+        return isinstance(spec, ChannelLookup) or (
+            isinstance(spec, Quantize) and _is_staged_alike(spec, conv)
+        )
+    if not layer.pointwise or conv.groups > 1 or layer.staging != "none":
+        return False
+    return isinstance(spec, Mul) and _is_gate(spec, conv)
+
+
+def _is_staged_alike(spec: Quantize, conv: Conv) -> bool:
+    rounds_alike = (spec.numerics, spec.rounding) == ("onnx", "half_even") and spec.y.axis in (None, 1)
+    if not (rounds_alike and spec.y.constants and conv.x.params.constants):
+        return False
+    return bool((spec.y.values()[1] == conv.x.params.values()[1]).all())
+
+
+def _is_gate(spec: Mul, conv: Conv) -> bool:
+    x, factors = image_first((spec.a, spec.b))
+    per_image = factors.shape == (*x.shape[:2], *[1] * (len(x.shape) - 2)) != x.shape
+    plain = spec.numerics == "onnx" and not (spec.as_uint8 or spec.finish.activation or spec.finish.clamp)
+    params = (x.params, factors.params, spec.y)
+    simple = all(p.constants and p.axis in (None, 1) and p.dtype == torch.int8 for p in params)
+    return per_image and plain and simple and isinstance(spec.y.zero_point, int) and _lies_alike(x, conv)
+
+
+def _lies_alike(x: Operand, conv: Conv) -> bool:
+    return x.strides == conv.x.strides and x.alignment == VECTOR
+
+
+def can_follow(spec: Any) -> bool:
+    if not isinstance(spec, Add):
+        return isinstance(spec, Lookup)
+    terms: tuple[Operand, ...] = (spec.a, spec.b)
+    whole = all(term.shape == spec.shape and term.dtype == spec.dtype for term in terms)
+    return whole and all(p.constants and p.axis is None for p in (spec.y, *(term.params for term in terms)))
+
+
+def can_be_shortcut(spec: Any) -> bool:
+    (layer,) = spec.layers
+    plain = spec.residual is None and spec.y is not None and not layer.weight_zero_points
+    sliding = layer.slide.taps == 1 and not any(map(any, layer.window.padding)) and not layer.slide.spread
+    return plain and sliding and spec.groups == 1 and layer.staging == "none"
