@@ -24,6 +24,7 @@ from gpuq.ops.conv.functions import (
 from gpuq.ops.convert import dequantize, quantize, requantize
 from gpuq.ops.dynamic import dynamic_quantize
 from gpuq.ops.lookup import lookup, make_table
+from gpuq.ops.norm.functions import group_norm, instance_norm, layer_norm
 from gpuq.ops.pad import pad
 from gpuq.ops.pool.functions import (
     adaptive_avg_pool1d,

@@ -9,6 +9,7 @@ import torch
 
 from gpuq.nn.module import Module, describe_arguments
 from gpuq.ops.affine import affine
+from gpuq.ops.norm.functions import group_norm, instance_norm, layer_norm
 from gpuq.ops.shared.declaration import LAYERS
 from gpuq.quant import QParams, QTensor, as_torch
 
@@ -70,6 +71,36 @@ class Affine(FunctionModule, function=affine):
         weight = (norm.running_var.double() + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
         bias = (0 if norm.bias is None else norm.bias) - norm.running_mean * weight
         return cls(weight.float(), bias.float(), qparams=qparams, **options)
+
+
+class GroupNorm(FunctionModule, function=group_norm):
+    @classmethod
+    def from_float(cls, module: torch.nn.GroupNorm, qparams: QParams, **options: Any) -> Self:
+        _check_kind(module, torch.nn.GroupNorm)
+        return cls(module.num_groups, module.weight, module.bias, module.eps, qparams=qparams, **options)
+
+
+class InstanceNorm(FunctionModule, function=instance_norm):
+    @classmethod
+    def from_float(cls, module: Any, qparams: QParams, **options: Any) -> Self:
+        _check_kind(module, torch.nn.InstanceNorm1d, torch.nn.InstanceNorm2d, torch.nn.InstanceNorm3d)
+        if module.track_running_stats:
+            raise ValueError("module normalizes by its running statistics: use gpuq.nn.Affine.from_float")
+        return cls(module.weight, module.bias, module.eps, qparams=qparams, **options)
+
+
+class LayerNorm(FunctionModule, function=layer_norm):
+    @classmethod
+    def from_float(cls, module: torch.nn.LayerNorm, qparams: QParams, **options: Any) -> Self:
+        _check_kind(module, torch.nn.LayerNorm)
+        return cls(
+            module.normalized_shape, module.weight, module.bias, module.eps, qparams=qparams, **options
+        )
+
+
+def _check_kind(module: Any, *kinds: type) -> None:
+    if not isinstance(module, kinds):
+        raise TypeError(f"module must be a {' or '.join(kind.__name__ for kind in kinds)}, got {module!r}")
 
 
 def __getattr__(name: str) -> type[FunctionModule]:

@@ -1,0 +1,1 @@
+"""Group, instance and layer norm."""
