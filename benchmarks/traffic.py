@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 import gpuq
+from gpuq.graph.model import Model
 
 
 class Case(NamedTuple):
@@ -24,7 +25,7 @@ class Case(NamedTuple):
     make: Callable[[Any], nn.Module]  # given the imported package
     calibrated: tuple[int, ...]
     served: tuple[int, ...]
-    target: float  # the most bytes, as a multiple of fp16's
+    target: float | None  # the most bytes, as a multiple of fp16's
 
 
 class Called(nn.Module):
@@ -84,6 +85,20 @@ def vae_decoder(diffusers: Any) -> nn.Module:
     return Called(vae, lambda vae, latents: vae.decode(latents).sample)
 
 
+def vit(transformers: Any) -> nn.Module:
+    return transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
+
+
+def dinov2(transformers: Any) -> nn.Module:
+    return transformers.Dinov2Model(transformers.Dinov2Config(hidden_size=384, num_attention_heads=6))
+
+
+def detr(transformers: Any) -> nn.Module:
+    backbone = transformers.ResNetConfig(out_features=["stage4"])
+    config = transformers.DetrConfig(backbone_config=backbone, num_labels=91)
+    return transformers.DetrForObjectDetection(config)
+
+
 def yolo(name: str) -> Case:
     def make(tasks: Any) -> nn.Module:
         return Called(tasks.DetectionModel(f"{name}.yaml", verbose=False), lambda model, x: model(x)[0])
@@ -91,8 +106,8 @@ def yolo(name: str) -> Case:
     return Case("ultralytics.nn.tasks", make, (1, 3, 640, 640), (16, 3, 640, 640), 0.7)
 
 
-def classifier(package: str, make: Callable[[Any], nn.Module], size: int = 64, target: float = 0.7) -> Case:
-    return Case(package, make, (2, 3, size, size), (32, 3, 224, 224), target)
+def classifier(package: str, make: Callable[[Any], nn.Module]) -> Case:
+    return Case(package, make, (2, 3, 64, 64), (32, 3, 224, 224), 0.7)
 
 
 CASES = {
@@ -112,10 +127,27 @@ CASES = {
     ),
     "yolov8n": yolo("yolov8n"),
     "yolo11n": yolo("yolo11n"),
+    "monai_segresnet": Case(
+        "monai.networks.nets",
+        lambda networks: networks.SegResNet(init_filters=16, in_channels=4, out_channels=3),
+        (2, 4, 16, 16, 16),
+        (1, 4, 128, 128, 128),
+        None,
+    ),
+    "lraspp": Case(
+        "torchvision.models.segmentation",
+        lambda models: models.lraspp_mobilenet_v3_large(weights_backbone=None),
+        (2, 3, 64, 64),
+        (8, 3, 512, 512),
+        None,
+    ),
+    "vit_base": Case("transformers", vit, (1, 3, 224, 224), (32, 3, 224, 224), 1.0),
+    "dinov2_small": Case("transformers", dinov2, (1, 3, 224, 224), (32, 3, 224, 224), 1.0),
+    "detr": Case("transformers", detr, (2, 3, 96, 128), (4, 3, 800, 1056), None),
 }
 
 
-def quantized(case: Case) -> gpuq.Model:
+def quantized(case: Case) -> Model:
     """Without the accuracy check, which random weights would fail."""
     torch.manual_seed(0)
     model, batch = case.make(import_module(case.package)).eval(), torch.randn(case.calibrated)
@@ -128,10 +160,10 @@ def measure(name: str, case: Case) -> bool:
     traffic, shape = model.traffic(case.served), "×".join(map(str, case.served))
     print(
         f"| {name} | {shape} | {traffic.launches} | {traffic.fp16_launches} | {traffic.bytes / 1e6:,.0f} "
-        f"| {traffic.fp16_bytes / 1e6:,.0f} | {traffic.ratio:.2f} | {case.target} |",
+        f"| {traffic.fp16_bytes / 1e6:,.0f} | {traffic.ratio:.2f} | {case.target or ''} |",
         flush=True,
     )
-    return traffic.ratio <= case.target
+    return case.target is None or traffic.ratio <= case.target
 
 
 def main() -> int:

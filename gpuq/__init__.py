@@ -43,6 +43,7 @@ from gpuq.ops.pool.functions import (
 )
 from gpuq.ops.ranges import RangeFormula as _RangeFormula  # `torch.export.load` must find every op
 from gpuq.ops.resize import resize
+from gpuq.ops.shuffle import pixel_shuffle, pixel_unshuffle
 from gpuq.ops.softmax import softmax
 from gpuq.packing import PackedWeight, pack
 from gpuq.quant import QParams, QTensor

@@ -64,6 +64,11 @@ CALLS = {
     "lookup": lambda t: gpuq.lookup(q(t), TABLE),
     "pad": lambda t: gpuq.pad(q(t), (1, 2, 0, -1), value=-0.5),
     "resize": lambda t: gpuq.resize(q(t), scale_factor=1.5, mode="bilinear"),
+    "group_norm": lambda t: gpuq.group_norm(
+        q(t, MIXED), 2, BIAS, qparams=Y, activation="silu", residual=q(t)
+    ),
+    "layer_norm": lambda t: gpuq.layer_norm(q(t, LIVE), 4, BIAS, BIAS, dim=1, qparams=CHANNELS),
+    "pixel_shuffle": lambda t: gpuq.pixel_unshuffle(gpuq.pixel_shuffle(q(t), 2), 3, mode="DCR"),
     "softmax": lambda t: gpuq.softmax(q(t), 1, qparams=QParams(1 / 256, -128)),
     "ranges": lambda t: ranges.tf_dequantize(
         *ranges.quantized_add(ranges.tf_quantize(t, (-2, 3)), q(t, Y).data, (-2, 3), (LIVE.scale, 9.0))

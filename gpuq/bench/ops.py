@@ -94,9 +94,9 @@ def _pool(data: Data, name: str, rank: int, *options: int) -> Call:
     return lambda x: pool(x, *options), (data.of_rank(rank).q(),)
 
 
-def _affine(data: Data) -> Call:
+def _norm(data: Data, function: Callable[..., Any], **options: Any) -> Call:
     weight, bias = random_tensor((2, data.shape[1]), torch.float32, data.device)
-    return partial(gpuq.affine, weight=weight, bias=bias, qparams=Y, activation="relu"), (data.q(),)
+    return partial(function, weight=weight, bias=bias, qparams=Y, **options), (data.q(),)
 
 
 def _ranges_conv(data: Data) -> Call:
@@ -134,7 +134,12 @@ OPS: dict[str, Callable[[Data], Call]] = {
     "quantize float16": lambda d: (partial(gpuq.quantize, qparams=X), (d.plain(torch.float16),)),
     "dynamic_quantize": lambda d: (gpuq.dynamic_quantize, (d.plain(torch.float32),)),
     "requantize": lambda d: (partial(gpuq.requantize, qparams=Y), (d.q(),)),
-    "affine": _affine,
+    "affine": lambda d: _norm(d, gpuq.affine, activation="relu"),
+    "group_norm": lambda d: _norm(d, gpuq.group_norm, num_groups=d.shape[1] // 8, activation="fast_silu"),
+    "instance_norm": lambda d: _norm(d, gpuq.instance_norm, activation="relu"),
+    "layer_norm": lambda d: _norm(d, gpuq.layer_norm, normalized_shape=d.shape[1], dim=1),
+    "pixel_shuffle": lambda d: (partial(gpuq.pixel_shuffle, upscale_factor=2), (d.q(),)),
+    "pixel_unshuffle": lambda d: (partial(gpuq.pixel_unshuffle, downscale_factor=2), (d.q(),)),
     "lookup": lambda d: (
         partial(gpuq.lookup, table=gpuq.make_table(torch.tanh, X, Y, device=d.device)),
         (d.q(),),

@@ -23,6 +23,7 @@ from gpuq.graph.program import Program
 from gpuq.graph.tracing import trace_program
 from gpuq.graph.validate import check_sizes, validate
 from gpuq.ops.conv.fusion import fuse
+from gpuq.ops.conv.shuffled import shuffle_in_place
 from gpuq.precision import true_float32
 from gpuq.runtime import tables
 from gpuq.runtime.backend import Backend, DryRun
@@ -128,6 +129,7 @@ class ModelRunner:
             trace = trace_program(self.program, self.interface, inputs, dtype)
             join_in_place(trace)
             separate = trace.steps
+            shuffle_in_place(trace)
             fuse(trace, self.device, backend.gpu)
             try:
                 return self._executor(trace, backend)

@@ -29,6 +29,13 @@ from gpuq.kernels.rounding import (
 )
 
 
+class Shuffle(NamedTuple):
+    """A pixel shuffle or unshuffle of the result, in which each pixel of a block is a run of channels."""
+
+    factor: int
+    enlarges: bool
+
+
 class Epilogue(NamedTuple):
     """What is compiled in."""
 
@@ -54,6 +61,7 @@ class Epilogue(NamedTuple):
     comes_first: bool = True  # among an add's terms. The other one is loaded as a residual is
     slope_per_channel: bool = False
     float_result: bool = False  # its scale is 1, and it is not rounded to whole steps
+    shuffle: Shuffle | None = None
 
 
 class EpilogueArgs(NamedTuple):
@@ -71,6 +79,7 @@ class EpilogueArgs(NamedTuple):
     gain: tl.tensor  # with `shift`, a linear function after the activation, or None
     shift: tl.tensor
     follower: tl.tuple = None  # its formula's values but the terms. Each is a single one
+    width: tl.tensor = None  # of the result before its shuffle
 
 
 class Constants(NamedTuple):
@@ -213,5 +222,32 @@ def store_tile(
 ) -> tl.tensor:
     tile = round_tile(accumulator, residual, constants, args, E)
     if args.out is not None:
-        tl.store(args.out + pixel * E.out_pitch + channel, tile, mask)
+        if E.shuffle is None:
+            tl.store(args.out + pixel * E.out_pitch + channel, tile, mask)
+        else:
+            tl.store(_shuffled(args.out, pixel, channel, args.width.to(pixel.dtype), E), tile, mask)
     return tile
+
+
+@triton.jit
+def _shuffled(
+    out: tl.tensor, pixel: tl.tensor, channel: tl.tensor, width: tl.tensor, E: tl.constexpr
+) -> tl.tensor:
+    """Each address is still one term for the pixel and one for the channel."""
+    factor: tl.constexpr = E.shuffle.factor
+    row = pixel // width
+    if E.shuffle.enlarges:
+        depth: tl.constexpr = E.channels // (factor * factor)
+        step: tl.constexpr = factor * E.out_pitch
+        across = channel % (factor * depth)
+        if E.out_pitch != depth:
+            across = across // depth * E.out_pitch + across % depth
+        return (
+            out
+            + (pixel + row * width * (factor - 1)) * step
+            + (channel // (factor * depth) * width * step + across)
+        )
+    else:
+        column = pixel - row * width
+        block = row // factor * (width // factor) + column // factor
+        return out + (block * E.out_pitch + (row % factor * factor + column % factor) * E.channels) + channel

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from gpuq.kernels.arithmetic import divide, fma, read
 from gpuq.kernels.dependent import wait_for_inputs
-from gpuq.kernels.rounding import Output, Rounding, finish, finish_packed
+from gpuq.kernels.rounding import Output, Rounding, activate, finish, finish_packed
 
 # Loads that a thread has under way at once.
 UNROLL = tl.constexpr(4)
@@ -23,6 +23,8 @@ class Terms(NamedTuple):
     y_scale: tl.tensor
     y_zero_point: tl.tensor
     slope: tl.tensor
+    residual_scale: tl.tensor
+    residual_zero_point: tl.tensor
 
 
 class Norm(NamedTuple):
@@ -38,6 +40,8 @@ class Norm(NamedTuple):
     activation: str | None
     rounding: Rounding | None  # None for the portable form
     index_type: tl.dtype
+    residual_pitch: int = 0
+    late_residual: bool = False
 
 
 class Groups(NamedTuple):
@@ -95,6 +99,7 @@ def group_statistics(
 @triton.jit
 def group_normalize(
     x: tl.tensor,
+    residual: tl.tensor,
     out: tl.tensor,
     lines: tl.tensor,
     terms: Terms,
@@ -112,11 +117,19 @@ def group_normalize(
     center, gain = tl.load(line, real), tl.load(line + N.channels, real)
     shift = tl.load(line + 2 * N.channels, real)
     y = _output(terms, clamp, channel, real, N)
+    ratio = divide(read(terms.residual_scale, channel, real, N.varies.residual_scale), y.scale)
+    zero_point = read(terms.residual_zero_point, channel, real, N.varies.residual_zero_point).to(tl.float32)
     for step in range(start, tl.minimum(start + span, rows), UNROLL * N.rows):
         row = step + tl.arange(0, UNROLL * N.rows)[:, None]
         mask, pixel = (row < rows) & real, image * rows + row
         data = tl.load(x + pixel * N.x_pitch + column, mask)
-        _store(out + pixel * N.out_pitch + column, fma(data.to(tl.float32) - center, gain, shift), y, mask, N)
+        steps = fma(data.to(tl.float32) - center, gain, shift)
+        if residual is not None:
+            added = tl.load(residual + pixel * N.residual_pitch + column, mask).to(tl.float32) - zero_point
+            if N.late_residual:
+                steps = activate(steps, y.scale, y.slope, N.activation)
+            steps += added * ratio
+        _store(out + pixel * N.out_pitch + column, steps, y, mask, N)
 
 
 @triton.jit
@@ -312,7 +325,8 @@ def _output(terms: Terms, clamp: tl.tuple, channel: tl.tensor, real: tl.tensor, 
 
 @triton.jit
 def _store(target: tl.tensor, steps: tl.tensor, y: Output, mask: tl.tensor, N: tl.constexpr) -> None:
+    activation: tl.constexpr = None if N.late_residual else N.activation
     if N.rounding is None:
-        tl.store(target, finish(steps, y, N.activation).to(target.dtype.element_ty), mask)
+        tl.store(target, finish(steps, y, activation).to(target.dtype.element_ty), mask)
     else:
-        tl.store(target, finish_packed(steps, y, N.activation, N.rounding, target.dtype.element_ty), mask)
+        tl.store(target, finish_packed(steps, y, activation, N.rounding, target.dtype.element_ty), mask)

@@ -24,7 +24,8 @@ class FunctionModule(Module):
     def __init_subclass__(cls, function: Callable[..., Any] | None = None, inputs: int = 1) -> None:
         super().__init_subclass__()
         if function is not None:
-            held = [p for p in [*signature(function).parameters.values()][inputs:] if p.name != "out"]
+            parameters = [*signature(function).parameters.values()][inputs:]
+            held = [p for p in parameters if p.name not in ("out", "residual")]
             # The first may come by position, as in `Add(qparams)`, even where the function wants a keyword.
             held = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) if p is held[0] else p for p in held]
             cls.function, cls.__signature__ = function, Signature(held)
@@ -73,14 +74,19 @@ class Affine(FunctionModule, function=affine):
         return cls(weight.float(), bias.float(), qparams=qparams, **options)
 
 
-class GroupNorm(FunctionModule, function=group_norm):
+class _WithResidual(FunctionModule):
+    def forward(self, x: Any, residual: Any = None, *, out: Any = None) -> Any:  # type: ignore[override]
+        return type(self).function(x, residual=residual, out=out, **self._arguments)
+
+
+class GroupNorm(_WithResidual, function=group_norm):
     @classmethod
     def from_float(cls, module: torch.nn.GroupNorm, qparams: QParams, **options: Any) -> Self:
         _check_kind(module, torch.nn.GroupNorm)
         return cls(module.num_groups, module.weight, module.bias, module.eps, qparams=qparams, **options)
 
 
-class InstanceNorm(FunctionModule, function=instance_norm):
+class InstanceNorm(_WithResidual, function=instance_norm):
     @classmethod
     def from_float(cls, module: Any, qparams: QParams, **options: Any) -> Self:
         _check_kind(module, torch.nn.InstanceNorm1d, torch.nn.InstanceNorm2d, torch.nn.InstanceNorm3d)

@@ -103,7 +103,8 @@ class _GraphWriter(Rewriter):
             weight = self.graph.constant(weights.stored, f"{node.name}.weight")
             bias = self.graph.constant(weights.bias.cpu(), f"{node.name}.bias")
             node = node.with_inputs(x=x, weight=weight, bias=bias)
-        if q is not None and node.traits.weighted and node.options.get("activation") == "silu":
+        is_layer = node.traits.weighted or node.traits.normalizes
+        if q is not None and is_layer and node.options.get("activation") == "silu":
             is_close = np.median(q.scale) > 2 * _FAST_SILU_ERROR  # within half a step
             node = node.with_options(activation="fast_silu" if is_close else "silu")
         keeps = node.name in placement.passthrough and not node.traits.concatenates

@@ -9,13 +9,16 @@ from gpuq.graph.channels import FixedChannels
 from gpuq.graph.infer import infer
 from gpuq.graph.ir import Graph, Node, Ref
 from gpuq.graph.passes.fuse import fuse_float
+from gpuq.graph.passes.norms import name_layer_norms
+from gpuq.graph.passes.reshapes import name_reshaped_ops
 from gpuq.graph.passes.rewrite import Rewriter, rewrite
 from gpuq.graph.passes.simplify import simplify
 
 
 def prepare(graph: Graph) -> Graph:
-    graph = simplify(graph)
+    graph = name_layer_norms(simplify(graph))
     values = infer(graph)
+    graph = name_reshaped_ops(graph, values)
     fixed = FixedChannels(graph, values)
     graph = fuse_float(rewrite(graph, lambda rewriter, node: _as_affine(node, rewriter.graph, values, fixed)))
     for name, constant in graph.constants.items():

@@ -32,7 +32,14 @@ def _in_steps(term: Array | None, default: int, shape: tuple[int, ...], y: Param
 
 
 def group_norm(
-    x: Quantized, weight: Array | None, bias: Array | None, y: Params, groups: int, eps: float, finish: Finish
+    x: Quantized,
+    weight: Array | None,
+    bias: Array | None,
+    residual: Quantized | None,
+    y: Params,
+    groups: int,
+    eps: float,
+    finish: Finish,
 ) -> Array:
     """Each channel's exact sums are brought to its group's largest scale in fixed point, and then added."""
     images, channels, *size = x.data.shape
@@ -53,7 +60,8 @@ def group_norm(
     center = ((mean / ratio).reshape(images, *per_channel) + x.zero_point).astype(np.float32)
     gain = (inverse * ratio.astype(np.float32)).reshape(images, *per_channel)
     gain, shift = gain * _in_steps(weight, 1, per_channel, y), _in_steps(bias, 0, per_channel, y)
-    return round_and_limit(fma(x.data.astype(np.float32) - center, gain, shift), y, finish)
+    added = residual and residual.centered(np.float32) * (residual.scale / y.scale)
+    return round_and_limit(fma(x.data.astype(np.float32) - center, gain, shift), y, finish, added)
 
 
 def layer_norm(

@@ -1,4 +1,4 @@
-"""A call of each kernel for pad, resize, softmax, dynamic quantization and ranges, to be compiled."""
+"""A call of each kernel for pad, resize, norms, softmax, dynamic quantization and ranges, to be compiled."""
 
 from functools import partial
 
@@ -24,6 +24,10 @@ def calls(device):
     yield partial(bilinear, c)
     yield partial(bilinear, x, stored="nhwc")
     yield partial(bilinear, u, numerics="tflite")
+
+    weight = torch.linspace(-1, 1, 64, device=device)
+    yield partial(gpuq.group_norm, c, 8, weight, qparams=signed, activation="fast_silu", residual=x)
+    yield partial(gpuq.layer_norm, c, 64, weight, dim=1, qparams=unsigned)
 
     logits = random_q((8, 1001), signed, device=device)
     for numerics in ("onnx", "tflite"):

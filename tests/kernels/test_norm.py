@@ -45,6 +45,14 @@ def test_the_reference_rounds_pytorchs_result(source, size):
     assert_within_half_a_step(pixels, F.layer_norm(real.movedim(1, -1), [12], *terms).movedim(-1, 1))
 
 
+def test_a_residual_comes_before_or_after_the_activation():
+    x, residual = random_q((2, 4, 5, 6)), random_q((2, 4, 5, 6), QParams(0.01, 9), seed=1)
+    normalized, added = F.instance_norm(gpuq.dequantize(x)), gpuq.dequantize(residual)
+    for late, expected in ((False, (normalized + added).relu()), (True, normalized.relu() + added)):
+        module = gpuq.nn.InstanceNorm(qparams=Y, activation="relu", late_residual=late)
+        assert_within_half_a_step(assert_kernel_matches(module, x, residual)[0], expected)
+
+
 def test_a_layer_norm_of_several_axes_rounds_pytorchs_result():
     x, (weight, bias) = random_q((3, 4, 5, 6)), floats(2, 5, 6)
     result, _ = assert_kernel_matches(gpuq.layer_norm, x, (5, 6), weight, bias, qparams=Y)
@@ -90,7 +98,10 @@ def test_group_norm_equals_the_reference(data):
     spatial = data.draw(st.lists(st.sampled_from([4, 1, 3, 8]), max_size=3))
     shape = [data.draw(st.integers(1, 2)), groups * size, *spatial]
     x = data.draw(activations(shape, 1))
-    check_with_any_out(data, gpuq.group_norm, x, groups, **data.draw(endings(shape, 1, shape[1:2])))
+    options = data.draw(endings(shape, 1, shape[1:2]))
+    if (late := data.draw(st.sampled_from([True, False, None]))) is not None:
+        options |= {"residual": data.draw(activations(shape, 1)), "late_residual": late}
+    check_with_any_out(data, gpuq.group_norm, x, groups, **options)
 
 
 @draws.examples(16)
@@ -140,6 +151,8 @@ def test_in_place_and_empty(norm):
         (partial(gpuq.instance_norm, weight=floats(3)), r"weight must have shape \(4,\)"),
         (partial(gpuq.instance_norm, eps=-1), "eps must be"),
         (partial(gpuq.instance_norm, activation="prelu"), "needs a slope"),
+        (partial(gpuq.instance_norm, late_residual=True), "needs a residual"),
+        (partial(gpuq.instance_norm, residual=random_q((2, 4, 1))), "residual must have the shape"),
         (partial(gpuq.layer_norm, normalized_shape=4), "must be that of the last axes"),
         (partial(gpuq.layer_norm, normalized_shape=(4, 5), dim=2), "must be that of the axes from 2 on"),
         (partial(gpuq.layer_norm, normalized_shape=5), "per-channel parameters along axis 1"),

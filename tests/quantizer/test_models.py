@@ -85,7 +85,7 @@ def test_adaptive_max_pools_are_int8_and_none_is_returned(tmp_path):
 
 def test_an_op_without_a_kernel_runs_in_float():
     model = nn.Sequential(
-        block(3, 8), nn.GroupNorm(2, 8), nn.MaxPool2d(2), nn.Conv2d(8, 4, 1), nn.Softmax(1)
+        block(3, 8), nn.LogSoftmax(1), nn.MaxPool2d(2), nn.Conv2d(8, 4, 1), nn.Softmax(1)
     ).eval()
     data = images(8, 3, 8, 8)
     result = quantized(model, data)

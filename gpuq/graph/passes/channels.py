@@ -20,6 +20,7 @@ from gpuq.graph.passes.groups import Groups
 from gpuq.graph.passes.rewrite import Rewriter
 from gpuq.packing import channel_shape
 from gpuq.quant import QParams, QTensor, select_channels
+from gpuq.runtime.launches import power_of_two
 
 Layout = tuple[int, ...]
 HOLE = -1
@@ -52,6 +53,8 @@ class _Padder(Rewriter):
         for node in graph.nodes:
             if self._kind(node) == "grouped":
                 self.wanted.setdefault(self.groups.root(node.x), self._grouped_layouts(node)[0])
+            elif self._kind(node) == "shuffle":
+                self.wanted.setdefault(self.groups.root(node.x), self._shuffle_layouts(node)[0])
 
     def visit(self, node: Node) -> Node:
         if self._gives_floats(node):
@@ -92,12 +95,16 @@ class _Padder(Rewriter):
             return None
         dim = options.get("dim", 0)
         on_channels = isinstance(dim, int) and dim % len(shape) == 1
+        if node.op in ("pixel_shuffle", "pixel_unshuffle"):
+            return node.op.removeprefix("pixel_")
         if traits.concatenates:
             return "cat" if on_channels and all(map(self._is_image, node.reads)) else None
         if node.op in ("slice", "gather") and on_channels:
             return "selection" if self._selected(node) is not None else None
         alone = traits.channelwise and keeps_channels(node, self.values[node.x], self.values[node.name])
-        constant_terms = all(name in self.graph.constants for name in node.inputs[1:] if name)
+        constant_terms = all(
+            name in self.graph.constants for name in node.inputs[1:] if name and name != node.residual
+        )
         return "channelwise" if alone and constant_terms else None
 
     def _gives_floats(self, node: Node) -> bool:
@@ -112,9 +119,8 @@ class _Padder(Rewriter):
 
     def _full_width(self, node: Node) -> list[str]:
         """The computed operands that have all the result's channels."""
-        images = (
-            [n for n in node.activations if n not in self.graph.constants] if _broadcasts(node) else [node.x]
-        )
+        computed = [name for name in node.activations if name not in self.graph.constants]
+        images = computed if _broadcasts(node) else filter(None, (node.x, node.residual))
         return [name for name in images if self._count(name) == self._count(node.name)]
 
     def _same_layout(self, node: Node) -> list[str]:
@@ -130,6 +136,13 @@ class _Padder(Rewriter):
         """The layout in which ops other than dense convolutions read a value."""
         return _aligned(range(self._count(name))) if name in self.sparse else self._layout(name)
 
+    def _padded(self, name: str) -> Layout:
+        """A few channels of a whole image are padded only to one word, or holes would be most of it."""
+        count, is_pooled = self._count(name), set(self.values[name].shape[2:]) == {1}
+        if count > FIRST_LAYER_CHANNELS or is_pooled:
+            return _aligned(range(count))
+        return (*range(count), *[HOLE] * (power_of_two(count) - count))
+
     def _laid_out(self, node: Node, layout: Layout) -> Node:
         if node.options.get("qparams") and node.op != "reinterpret":
             node = node.with_options(qparams=_spread(node.options["qparams"], layout))
@@ -143,9 +156,7 @@ class _Padder(Rewriter):
         reads = self._layout(x)
         if "input_qparams" not in node.options and len(reads) > FIRST_LAYER_CHANNELS:
             reads = _aligned(reads)
-        writes = (
-            writes or self.wanted.get(self.groups.root(node.name)) or _aligned(range(self._count(node.name)))
-        )
+        writes = writes or self.wanted.get(self.groups.root(node.name)) or self._padded(node.name)
         inner, outer = (0, 1) if node.traits.transposed else (1, 0)
         weight = _take(_take(self.graph.constants[node.weight], inner, reads), outer, writes)
         if HOLE in reads:
@@ -226,6 +237,23 @@ class _Padder(Rewriter):
             first += self._count(name)
         return replace(node, inputs=tuple(inputs)), tuple(layout)
 
+    def _shuffle_layouts(self, node: Node) -> tuple[Layout, Layout]:
+        """Of the input and the result, with which a shuffle moves whole runs of channels."""
+        count = self._count(node.name)
+        writes = tuple(range(count)) if count <= FIRST_LAYER_CHANNELS else _aligned(range(count))
+        return _stacked(writes, node.options["upscale_factor"], node.options.get("mode")), writes
+
+    def _shuffle(self, node: Node) -> tuple[Node, Layout]:
+        reads, writes = self._shuffle_layouts(node)
+        if self._layout(node.x) == reads:
+            return node.with_options(mode="DCR"), writes
+        return node.with_inputs(x=self.plain(node.x)), tuple(range(self._count(node.name)))
+
+    def _unshuffle(self, node: Node) -> tuple[Node, Layout]:
+        reads = self._compact(node.x)
+        writes = _stacked(reads, node.options["downscale_factor"], node.options.get("mode"))
+        return node.with_inputs(x=self._stored(node.x, reads)).with_options(mode="DCR"), writes
+
     def _selected(self, node: Node) -> Sequence[int] | None:
         """The channels that a slice or gather takes, if they are known and distinct."""
         if node.index:
@@ -295,6 +323,14 @@ def _broadcasts(node: Node) -> bool:
 
 def _aligned(layout: Sequence[int]) -> Layout:
     return (*layout, *[HOLE] * (-len(layout) % VECTOR))
+
+
+def _stacked(large: Layout, factor: int, mode: str | None) -> Layout:
+    """A shuffle's small image, if it holds the `large` one's layout for each pixel of a block in turn."""
+    channel_step, pixel_step = (1, max(large) + 1) if mode == "DCR" else (factor**2, 1)
+    return tuple(
+        HOLE if c == HOLE else c * channel_step + p * pixel_step for p in range(factor**2) for c in large
+    )
 
 
 def _filled(layout: Layout) -> list[int]:

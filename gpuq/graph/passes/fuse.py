@@ -10,7 +10,7 @@ import torch
 from gpuq.graph.infer import infer
 from gpuq.graph.ir import Graph, Node
 from gpuq.graph.passes.constants import Constants, rescaled
-from gpuq.graph.passes.rewrite import Rewriter
+from gpuq.graph.passes.rewrite import Rewriter, rewrite
 from gpuq.graph.passes.simplify import gather_shuffles, simplify
 from gpuq.graph.passes.terms import Terms, as_line, constant_terms, is_activation, name_gates
 from gpuq.quant import QTensor
@@ -21,7 +21,7 @@ def fuse_float(graph: Graph) -> Graph:
 
     A fused node keeps the name of its first layer, and lists the others in `fused`.
     """
-    graph = name_gates(simplify(graph))
+    graph = rewrite(name_gates(simplify(graph)), _before_shuffle, "affine")
     values = infer(graph)
     fuser = _Fuser(gather_shuffles(graph, values))
     fuser.values = values
@@ -39,6 +39,25 @@ def fuse_between_quantizers(graph: Graph) -> Graph:
             after_layers.add(node.name)
     fuser = _LayerFuser(name_gates(graph, after_layers.__contains__))
     return fuser.run(fuser.visit)
+
+
+def _before_shuffle(rewriter: Rewriter, node: Node) -> Node | None:
+    """An activation or a batch norm goes ahead of a pixel shuffle, where a convolution can take it over."""
+    shuffle, constants = rewriter.before(node, "pixel_shuffle"), rewriter.graph.constants
+    if not (shuffle and rewriter.is_read_once(shuffle.name) and constants.keys() >= {*node.reads[1:]}):
+        return None
+    count, is_planar = shuffle.options["upscale_factor"] ** 2, shuffle.options.get("mode") == "DCR"
+
+    def repeated(name: str) -> str:
+        term: Any = constants[name]
+        if name == node.slope and term.numel() == 1:
+            return name
+        return rewriter.graph.constant(
+            term.repeat(count) if is_planar else term.repeat_interleave(count), name
+        )
+
+    moved = replace(node, inputs=(shuffle.x, *(name and repeated(name) for name in node.inputs[1:])))
+    return shuffle.with_inputs(x=rewriter.emit(moved))
 
 
 class _Fuser(Rewriter):
@@ -74,9 +93,11 @@ class _Fuser(Rewriter):
 
     def _join(self, first: Node, second: Node, side: int) -> Node | None:
         """One node for both, if there is one. `second` reads `first` as its input number `side`."""
-        if first.options.get("activation") is not None:
-            return None
         activation = second.options.get("activation")
+        if first.options.get("activation") is not None:
+            is_late = first.traits.normalizes and activation is None
+            late = self._with_residual(first, second, side) if is_late else None
+            return late and late.with_options(late_residual=True)
         joined = first if activation is None else first.with_options(activation=activation)
         if second.slope:
             if (slope := self._slopes(first, second)) is None:
@@ -84,9 +105,10 @@ class _Fuser(Rewriter):
             joined = joined.with_inputs(slope=slope)
         if is_activation(second):
             return joined
-        if not first.traits.weighted or first.residual:
+        if not (first.traits.weighted or first.traits.normalizes) or first.residual:
             return None
-        if (terms := self._channel_terms(first, second)) is not None:
+        has_terms = first.traits.weighted or (first.traits.per_channel_result and second.op == "affine")
+        if has_terms and (terms := self._channel_terms(first, second)) is not None:
             return self._scaled(joined, terms)
         return self._with_residual(joined, second, side)
 
@@ -99,9 +121,10 @@ class _Fuser(Rewriter):
         return prelu.slope if is_plain else self.graph.constant(slopes, f"{first.name}.slope")
 
     def _with_residual(self, layer: Node, add: Node, side: int) -> Node | None:
-        if add.op != "add" or layer.residual or not self._is_residual(add.reads[1 - side], layer):
+        if add.op != "add" or layer.residual or "residual" not in layer.traits.inputs:
             return None
-        return layer.with_inputs(residual=add.reads[1 - side])
+        other = add.reads[1 - side]
+        return layer.with_inputs(residual=other) if self._is_residual(other, layer) else None
 
     def _is_residual(self, name: str, layer: Node) -> bool:
         """A value that is broadcast at one size may not be at another, as a pooled one on a small image."""
@@ -144,9 +167,11 @@ class _Fuser(Rewriter):
         bias_name = (
             None if bias is None else self.graph.constant(bias.to(dtype).contiguous(), f"{node.name}.bias")
         )
-        return replace(node, inputs=(node.x, weight_name, bias_name, *node.inputs[3:]))
+        return replace(node, inputs=(node.x, weight_name or None, bias_name, *node.inputs[3:]))
 
     def _scaled_weight(self, node: Node, factor: torch.Tensor) -> torch.Tensor | QTensor | None:
+        if not node.weight:  # a norm may have none
+            return factor.to(self.values[node.name].dtype).contiguous()
         transposed = node.traits.transposed
         by_group = factor.reshape(node.options.get("groups", 1) if transposed else 1, -1)
         if (stored := self.constants.quantized(node.weight)) is not None:
@@ -162,7 +187,7 @@ class _Fuser(Rewriter):
         if transposed:
             grouped = weight.unflatten(0, (len(by_group), -1))
             return (grouped * by_group.reshape(len(by_group), 1, -1, *ones)).flatten(0, 1).to(weight.dtype)
-        return (weight * factor.reshape(-1, 1, *ones)).to(weight.dtype)
+        return (weight * factor.reshape(-1, *[1] * (weight.dim() - 1))).to(weight.dtype)
 
 
 class _LayerFuser(_Fuser):

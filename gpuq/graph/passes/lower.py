@@ -8,6 +8,7 @@ from gpuq.graph.passes.callers_type import follow_callers_type
 from gpuq.graph.passes.channels import pad_channels
 from gpuq.graph.passes.ends import fuse_dequantize, fuse_input_quantize, quantize_late, with_float_ends
 from gpuq.graph.passes.frames import fold_frames
+from gpuq.graph.passes.reshapes import name_reshaped_ops
 from gpuq.graph.passes.rewrite import Replacement, Rewriter, rewrite
 from gpuq.graph.passes.signed import store_signed
 from gpuq.graph.passes.simplify import gather_shuffles
@@ -20,6 +21,7 @@ def lower(graph: Graph, values: dict[str, Any], float_io: bool) -> tuple[Graph, 
         return graph, values
     graph = quantize_late(with_float_ends(graph, values) if float_io else graph)
     values = infer(graph)
+    graph = name_reshaped_ops(graph, values)
     if (signed := store_signed(graph, values)) is not graph:
         graph, values = signed, infer(signed)
     if (folded := fold_frames(graph, values)) is not graph:

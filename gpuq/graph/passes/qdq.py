@@ -16,7 +16,8 @@ from gpuq.core.checks import BYTES
 from gpuq.graph.ir import Graph, Node
 from gpuq.graph.passes.constants import Constants, fold_quantized_constants, is_float_cast
 from gpuq.graph.passes.fuse import fuse_between_quantizers
-from gpuq.graph.passes.rewrite import Replacement, Rewriter
+from gpuq.graph.passes.norms import as_layer_norm
+from gpuq.graph.passes.rewrite import Replacement, Rewriter, rewrite
 from gpuq.graph.passes.simplify import simplify
 from gpuq.graph.passes.tables import as_lookup
 from gpuq.graph.passes.terms import clip_bounds, is_activation
@@ -34,7 +35,7 @@ def fold_qdq(graph: Graph, float_biases: bool = False) -> Graph:
     """
     graph = fold_quantized_constants(graph)
     if any(node.op == "dequantize" for node in graph.nodes):
-        graph = fuse_between_quantizers(graph)
+        graph = fuse_between_quantizers(rewrite(graph, lambda _, node: as_layer_norm(node)))
     folder = _Folder(graph, float_biases)
     result = folder.fold()
     if repeated := folder.computed_twice():

@@ -19,7 +19,7 @@ from gpuq.quant import QTensor
 
 
 def simplify(graph: Graph) -> Graph:
-    return rewrite(fold_constants(rewrite(graph, _merge_permutes)), _fold_padding, "conv")
+    return rewrite(fold_constants(rewrite(graph, merge_permutes)), _fold_padding, "conv")
 
 
 def fold_constants(graph: Graph, dequantize: bool = True) -> Graph:
@@ -85,7 +85,7 @@ def _is_random(node: Node) -> bool:
     return bool(node.target) and torch.Tag.nondeterministic_seeded in aten.resolve(node.target).tags
 
 
-def _merge_permutes(rewriter: Rewriter, node: Node) -> Replacement:
+def merge_permutes(rewriter: Rewriter, node: Node) -> Replacement:
     """Make one permute of two, and drop the views that change nothing."""
     if node.op != "permute":
         return node.x if node.op == "identity" else None

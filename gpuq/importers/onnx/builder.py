@@ -73,7 +73,8 @@ class OnnxBuilder(Builder[str]):
             self.larger_metas[name] = infer_node(node, self.larger_metas, self.graph.constants)
         if self.batch is Batch.REPEATED and any(self.batch_axis(read) is not None for read in reads):
             self._check_repeated(name)
-        keeps_layout = _is_conversion(op) or op in _KEEPS_LAYOUT or OPERATORS[op].resamples
+        traits = OPERATORS[op]
+        keeps_layout = _is_conversion(op) or op in _KEEPS_LAYOUT or traits.resamples or traits.normalizes
         if op == "conv" or (keeps_layout and self.channels_last.intersection(reads)):
             self.channels_last.add(name)
 

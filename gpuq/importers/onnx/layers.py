@@ -218,7 +218,7 @@ def batch_norm(
 @rule("InstanceNormalization")
 def instance_norm(b: OnnxBuilder, x: str, weight: str, bias: str, /, *, epsilon: float = 1e-5) -> str:
     b.spatial_axes(x)
-    return b.aten("group_norm.default", x, args=(b.shape(weight)[0], Ref(weight), Ref(bias), epsilon))
+    return b.add("instance_norm", x, weight, bias, eps=epsilon)
 
 
 @rule("GroupNormalization")
@@ -239,7 +239,7 @@ def group_norm(
         weight, bias = (
             b.aten("repeat_interleave.self_int", name, args=(repeats,)) for name in (weight, bias)
         )
-    return b.aten("group_norm.default", x, args=(num_groups, Ref(weight), Ref(bias), epsilon))
+    return b.add("group_norm", x, weight, bias, num_groups=num_groups, eps=epsilon)
 
 
 @rule("LayerNormalization")
@@ -255,6 +255,8 @@ def layer_norm(
     stash_type: int = 1,
 ) -> str:
     shape = [b.size(x, b.axis(x, dim)) for dim in range(b.axis(x, axis), b.rank(x))]
+    if b.shape(weight) == b.shape(x)[b.axis(x, axis) :] and weight in b.fixed_shapes:
+        shape = [n if n > 1 else size for n, size in zip(b.shape(weight), shape)]  # no other length fits
     terms = (name and Ref(b.add("expand", name, shape=shape)) for name in (weight, bias))
     return b.aten("layer_norm.default", x, args=(shape, *terms, epsilon))
 

@@ -111,6 +111,7 @@ def note_differences(graph: Graph, b: OnnxBuilder) -> Graph:
             return _HALF
         in_float = (
             node.op in ("mean", "sub", "conv_transpose")
+            or node.traits.normalizes
             or options.get("numerics") == FLOAT_BIAS
             or any(b.source_ops.get(name) not in ("Relu", "Clip", "Pad") for name in node.fused)
             or (node.op != "affine" and not _activation_is_redundant(node))

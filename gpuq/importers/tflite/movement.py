@@ -244,16 +244,14 @@ def _rearranged(b: TfliteBuilder, x: Value, split: list[Any], order: list[int], 
 
 @rule("DEPTH_TO_SPACE")
 def depth_to_space(b: TfliteBuilder) -> Value:
-    x, k = b.input(), b.op.option("BlockSize")
-    n, h, w, _ = b.shape(x)
-    return _rearranged(b, x, [n, h, w, k, k, -1], [0, 1, 3, 2, 4, 5], [n, h * k, w * k, -1])
+    x = b.layout(b.input(), nchw=True)
+    return b.add("pixel_shuffle", x, upscale_factor=b.op.option("BlockSize"), mode="DCR")
 
 
 @rule("SPACE_TO_DEPTH")
 def space_to_depth(b: TfliteBuilder) -> Value:
-    x, k = b.input(), b.op.option("BlockSize")
-    n, h, w, c = b.shape(x)
-    return _rearranged(b, x, [n, h // k, k, w // k, k, c], [0, 1, 3, 2, 4, 5], [n, h // k, w // k, -1])
+    x = b.layout(b.input(), nchw=True)
+    return b.add("pixel_unshuffle", x, downscale_factor=b.op.option("BlockSize"), mode="DCR")
 
 
 def _blocks(b: TfliteBuilder) -> tuple[Value, int, int, list[Any]]:

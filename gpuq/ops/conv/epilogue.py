@@ -2,14 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 import triton.language as tl
 
 from gpuq.core.operand import Operand, Params
 from gpuq.gpus import Gpu
-from gpuq.kernels import INTERPRETED
-from gpuq.kernels.epilogue import Epilogue, EpilogueArgs
+from gpuq.kernels.epilogue import Epilogue, EpilogueArgs, Shuffle
 from gpuq.kernels.folding import FOLDED_ROWS, Folding, fold
 from gpuq.kernels.rounding import Rounding
 from gpuq.ops.binary import Add
@@ -19,8 +17,8 @@ from gpuq.ops.conv.stage import Stage
 from gpuq.ops.lookup import Lookup
 from gpuq.ops.shared.elementwise import add_copy, limits, parameters, result
 from gpuq.ops.shared.pixels import row_pitch
+from gpuq.ops.shared.rounding import packed_rounding
 from gpuq.quant import RANGES
-from gpuq.ref.epilogue import CLIPS
 from gpuq.runtime.launches import Launch, launch, varies
 from gpuq.runtime.plan import Builder
 
@@ -68,6 +66,7 @@ def epilogue_of(
         stage.comes_first,
         varies(spec.slope),
         spec.dtype.is_floating_point,
+        shuffle=stage.shuffle and Shuffle(stage.shuffle.factor, stage.shuffle.enlarges),
     )
     folded = _folded(spec, layer, builder)
     args = EpilogueArgs(
@@ -83,6 +82,7 @@ def epilogue_of(
         gain,
         shift,
         _follower_values(after),
+        width=stage.shuffle and spec.shape[-1],
     )
     return args, epilogue
 
@@ -106,28 +106,18 @@ def _follower_values(after: Add | Lookup | None) -> tuple[Any, ...] | None:
 
 
 def rounding(spec: "Weighted", gpu: Gpu) -> Rounding | None:
-    """sm80 has no instruction that rounds and packs, and the interpreter no inline PTX."""
-    if spec.y is None or spec.formula != "float32" or gpu.capability == 80 or INTERPRETED:
+    if spec.y is None or spec.formula != "float32":
         return None
-    y, finish, (lowest, highest) = spec.y, spec.finish, RANGES[spec.dtype]
-    r = spec.residual.params if spec.residual else None  # a float residual has none
-    params = (spec.x.params, spec.weight.params, y, *([r] if r else []))
+    finish, r = spec.finish, spec.residual.params if spec.residual else None  # a float residual has none
+    params = (spec.x.params, spec.weight.params, spec.y, *([r] if r else []))
     if any(each.constants is None for each in params):
-        return Rounding("any", True, True, False)
-    scales, zero_points = y.values()
-    zero_point = {(lowest,): "lowest", (lowest + 128,): "middle"}.get(tuple(np.unique(zero_points)), "any")
-    low, high, _ = limits(y, finish)
-    activation = finish.activation if finish.post_affine is None else None
+        return packed_rounding(None, finish, gpu)
     # Only an infinite value can become NaN, and a float bias can be as large as it likes.
     tame = all(s.min() > 2.0**-30 and s.max() < 2.0**30 for s, _ in map(Params.values, params))
     any_floats = spec.slope or (spec.residual and not r) or finish.post_affine is not None
     finite = tame and not (spec.float_bias and finish.curved) and not any_floats
-    six_fits = (
-        activation in CLIPS[1:] and (zero_points + 6 / scales.astype(np.float64)).min() < highest - 0.25
-    )
-    bounded_low = low > lowest or not finite or (activation in CLIPS and zero_point != "lowest")
     residual_is_positive = tame and r is not None and bool((r.values()[1] == RANGES[r.dtype][0]).all())
-    return Rounding(zero_point, bounded_low, bool(high < highest or six_fits), residual_is_positive)
+    return packed_rounding(spec.y, finish, gpu, finite, residual_is_positive)
 
 
 def _folded(spec: "Weighted", layer: Layer, builder: Builder) -> Operand | torch.Tensor:

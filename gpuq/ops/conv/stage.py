@@ -8,6 +8,7 @@ from gpuq.core.operand import Operand
 from gpuq.ops.binary import Add, Mul
 from gpuq.ops.conv.layer import Layer
 from gpuq.ops.lookup import Lookup
+from gpuq.ops.shuffle import Shuffle
 
 if TYPE_CHECKING:
     from gpuq.ops.conv.spec import Weighted
@@ -24,6 +25,7 @@ class Stage:
     shortcut: "Weighted | None" = None  # the 1x1 layer that gives `residual`
     after: Add | Lookup | None = None
     comes_first: bool = True  # whether the conv's result is the add's `a`
+    shuffle: Shuffle | None = None  # of the result
 
     @property
     def residual(self) -> Operand | None:

@@ -25,17 +25,20 @@ def group_norm(
     qparams: QParams,
     activation: Any = None,
     slope: Tensor | None = None,
+    residual: QTensor | None = None,
+    late_residual: bool = False,
     clamp: tuple[int, int] | None = None,
     out: Tensor | None = None,
 ) -> QTensor:
     """Normalize each group of channels of each image, and apply `activation(x * weight + bias)`.
 
-    `x` has shape (N, C, ...). `weight` and `bias` hold one float for each channel.
+    `x` has shape (N, C, ...). `weight` and `bias` hold one float for each channel. `residual` is added
+    before the activation, or with `late_residual` after it.
     """
     if num_groups is None:
         raise TypeError("num_groups must be an integer, got None")
-    options = GroupNorm.Options(num_groups, eps, activation, clamp)
-    return unchecked(call(GroupNorm, (x, weight, bias, slope), qparams, options, out), qparams)
+    options = GroupNorm.Options(num_groups, eps, activation, clamp, late_residual)
+    return unchecked(call(GroupNorm, (x, weight, bias, slope, residual), qparams, options, out), qparams)
 
 
 def instance_norm(
@@ -47,12 +50,14 @@ def instance_norm(
     qparams: QParams,
     activation: Any = None,
     slope: Tensor | None = None,
+    residual: QTensor | None = None,
+    late_residual: bool = False,
     clamp: tuple[int, int] | None = None,
     out: Tensor | None = None,
 ) -> QTensor:
     """A `group_norm` in which each channel is a group."""
-    options = GroupNorm.Options(None, eps, activation, clamp)
-    return unchecked(call(GroupNorm, (x, weight, bias, slope), qparams, options, out), qparams)
+    options = GroupNorm.Options(None, eps, activation, clamp, late_residual)
+    return unchecked(call(GroupNorm, (x, weight, bias, slope, residual), qparams, options, out), qparams)
 
 
 def layer_norm(
@@ -82,6 +87,7 @@ def _float_group_norm(
     x: Tensor,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
+    residual: Tensor | None = None,
     slope: Tensor | None = None,
     *,
     num_groups: int | None = None,
@@ -89,7 +95,8 @@ def _float_group_norm(
     **options: Any,
 ) -> Tensor:
     # `F.group_norm` refuses a group of one value.
-    return finish(torch.group_norm(x, num_groups or x.shape[1], weight, bias, eps), slope=slope, **options)
+    y = torch.group_norm(x, num_groups or x.shape[1], weight, bias, eps)
+    return finish(y, residual, slope=slope, **options)
 
 
 def _float_layer_norm(
@@ -128,9 +135,7 @@ def _shape_by_keyword(function: Any, name: str) -> Any:
     return form
 
 
-_declare: Any = partial(
-    declare, int8="unless_amid_floats", normalizes=True, centered=True, keeps_channels=always
-)
+_declare: Any = partial(declare, normalizes=True, centered=True, keeps_channels=always)
 _declare("group_norm", _shape_by_keyword(group_norm, "num_groups"), _float_group_norm, **PER_CHANNEL)
 _declare("instance_norm", instance_norm, _float_group_norm, **CHANNELWISE)
 _declare(

@@ -1,6 +1,7 @@
-"""The norms' checks and launches. Their operands are (x, weight, bias, slope)."""
+"""The norms' checks and launches. The operands are (x, weight, bias, slope), and any residual."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import prod
 from numbers import Real
@@ -58,7 +59,7 @@ class Norm(Op):
         **fields: Any,
     ) -> Self:
         """`terms` is the shape of the weight and the bias."""
-        x, weight, bias, slope = operands
+        x, weight, bias, slope = operands[:4]
         y = checks.result(y)
         checks.channel_axis("x", x.params, channel_axis)
         checks.channel_axis("qparams", y, channel_axis)
@@ -72,7 +73,7 @@ class Norm(Op):
         eps = float(np.float32(options.eps))
         return cls(x.shape, y.dtype, y, x, weight, bias, slope, eps, finish, **fields)
 
-    def _terms(self, builder: Builder) -> kernels.Terms:
+    def _terms(self, builder: Builder, residual: Operand | None = None) -> kernels.Terms:
         def dense(term: Operand | None, default: float) -> Any:
             if term is None or term.strides == dense_strides(term.shape, channels_last=False):
                 return term or default
@@ -86,17 +87,18 @@ class Norm(Op):
             dense(self.bias, 0.0),
             dense(self.slope, self.finish.slope),
         )
-        return kernels.Terms(x.scale, x.zero_point, weight, bias, y.scale, y.zero_point, slope)
+        added = (residual.params.scale, residual.params.zero_point) if residual else (1.0, 0)
+        return kernels.Terms(x.scale, x.zero_point, weight, bias, y.scale, y.zero_point, slope, *added)
 
     def _form(
-        self, x: Operand, out: Operand, terms: kernels.Terms, builder: Builder, **tile: int
+        self, tensors: Sequence[Operand], terms: kernels.Terms, builder: Builder, **tile: int
     ) -> kernels.Norm:
         return kernels.Norm(
             varies=kernels.Terms(*map(varies, terms)),
             activation=self.finish.activation,
-            # A constant group with an eps of 0 gives NaN.
-            rounding=packed_rounding(self.y, self.finish, builder.gpu, may_be_nan=True),
-            index_type=index_type(x, out),
+            rounding=packed_rounding(self.y, self.finish, builder.gpu),
+            index_type=index_type(*tensors),
+            late_residual=self.finish.late_residual,
             **tile,
         )
 
@@ -104,31 +106,48 @@ class Norm(Op):
 @dataclass(frozen=True)
 class GroupNorm(Norm):
     groups: int
+    residual: Operand | None
 
     name = "group_norm"
+    in_place = (0, 4)
 
     class Options(NamedTuple):
         num_groups: int | None  # None for an instance norm
         eps: float
         activation: Any
         clamp: tuple[int, int] | None
+        late_residual: bool
 
     @classmethod
     def check(cls, operands: list[Any], y: Params | None, options: Options) -> Self:
-        x, groups = checks.quantized("x", operands[0]), options.num_groups
+        x, groups, residual = checks.quantized("x", operands[0]), options.num_groups, operands[4]
         if len(x.shape) < 2 + (groups is None):
             raise ValueError(f"x must have shape (N, C, ...), got {x.shape}")
         if groups is not None and x.shape[1] % checks.integer("num_groups", groups, 1):
             raise ValueError(f"num_groups must divide the channels of x of shape {x.shape}, got {groups}")
-        return cls._checked(operands, y, options, x.shape[1:2], 1, groups=groups or x.shape[1])
+        if residual is not None:
+            if checks.quantized("residual", residual).shape != x.shape:
+                raise ValueError(f"residual must have the shape of x, {x.shape}, got {residual.shape}")
+            checks.channel_axis("residual", residual.params, 1)
+        spec = cls._checked(
+            operands, y, options, x.shape[1:2], 1, groups=groups or x.shape[1], residual=residual
+        )
+        if not options.late_residual:
+            return spec
+        if residual is None:
+            raise ValueError("late_residual needs a residual, got None")
+        return replace(spec, finish=spec.finish._replace(post_affine=(1.0, 0.0), late_residual=True))
 
     def reference(self, operands: list[Any], y: Any) -> Array:
-        x, weight, bias, slope = operands
+        x, weight, bias, slope, residual = operands
         finish = self.finish.with_slopes(slope, len(self.shape) - 2)
-        return ref.group_norm(x, weight, bias, y, self.groups, self.eps, finish)
+        return ref.group_norm(x, weight, bias, residual, y, self.groups, self.eps, finish)
 
     def resizable(self) -> dict[int, Resizable]:
         return {0: Resizable()} | dict.fromkeys(range(2, len(self.shape)), Resizable(periodic=False))
+
+    def followers(self) -> dict[int, tuple[int, ...]]:
+        return {4: (1,) * len(self.shape)} if self.residual else {}
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -140,21 +159,22 @@ class GroupNorm(Norm):
         return super().bytes + self.x.nbytes
 
     def plan(self, out: Operand, builder: Builder) -> None:
-        x, terms = as_pixel_rows(builder, self.x), self._terms(builder)
+        x, residual = as_pixel_rows(builder, self.x), self.residual and as_pixel_rows(builder, self.residual)
         with pixel_rows_output(builder, out) as result:
-            self._add_launches(x, result, terms, builder)
+            self._add_launches(x, residual, result, builder)
 
-    def _add_launches(self, x: Operand, out: Operand, terms: kernels.Terms, builder: Builder) -> None:
+    def _add_launches(self, x: Operand, residual: Operand | None, out: Operand, builder: Builder) -> None:
+        tensors, terms = {"x": x, "out": out, "residual": residual or x}, self._terms(builder, residual)
         images, channels, pixels = *self.shape[:2], prod(self.shape[2:])
         # With few channels, a row holds several pixels, so that the accesses stay wide.
         joined = VECTOR // channels if VECTOR % channels == 0 else 1
-        if pixels % joined or {row_pitch(x), row_pitch(out)} != {channels}:
+        if pixels % joined or {*map(row_pitch, tensors.values())} != {channels}:
             joined = 1
         width, rows = joined * channels, pixels // joined
         columns = channel_block(width, min(power_of_two(width), VECTOR), 128)
-        pitches = {"x_pitch": joined * row_pitch(x), "out_pitch": joined * row_pitch(out)}
+        pitches = {f"{name}_pitch": joined * row_pitch(tensor) for name, tensor in tensors.items()}
         tile = {"channels": channels, "width": width, "rows": _TILE // columns, "columns": columns}
-        form = self._form(x, out, terms, builder, **tile, **pitches)
+        form = self._form([*tensors.values()], terms, builder, **tile, **pitches)
 
         step, tiles = kernels.UNROLL.value * form.rows, images * cdiv(width, columns)
         splits = cdiv(_BLOCKS_PER_PROCESSOR * builder.gpu.processors, tiles)
@@ -175,9 +195,8 @@ class GroupNorm(Norm):
                 **shared,
             )
         )
-        builder.add(
-            launch(kernels.group_normalize, grid, out=out, clamp=limits(self.y, self.finish)[:2], **shared)
-        )
+        clamp = limits(self.y, self.finish)[:2]
+        builder.add(launch(kernels.group_normalize, grid, residual=residual, out=out, clamp=clamp, **shared))
 
 
 @dataclass(frozen=True)
@@ -265,7 +284,7 @@ class LayerNorm(Norm):
         columns = _TILE if is_long else channel_block(width, min(power_of_two(width), 32), 512)
         tile = {"rows": 1 if is_long else min(4 * _TILE // columns, 256), "columns": columns}
         pitches: Any = {"x_pitch": self._pitch(x), "out_pitch": self._pitch(out)}
-        form = self._form(x, out, terms, builder, channels=width, width=width, **tile, **pitches)
+        form = self._form((x, out), terms, builder, channels=width, width=width, **tile, **pitches)
         # Few enough parts that each block of the second launch can add them all up.
         span = columns * max(cdiv(width, columns * _TILE), 4) if is_long else width
         grid = [cdiv(rows, form.rows), cdiv(width, span)]

@@ -11,11 +11,16 @@ from gpuq.quant import RANGES
 from gpuq.ref.epilogue import CLIPS, Finish
 
 
-def packed_rounding(y: Params, finish: Finish, gpu: Gpu, may_be_nan: bool) -> Rounding | None:
-    """None for the portable form: sm80 cannot round and pack at once, and the interpreter runs no PTX."""
+def packed_rounding(
+    y: Params | None, finish: Finish, gpu: Gpu, finite: bool = False, residual_is_positive: bool = False
+) -> Rounding | None:
+    """None for the portable form: sm80 cannot round and pack at once, and the interpreter runs no PTX.
+
+    With no `y`, the form fits any parameters. `finite` says that no value can be NaN.
+    """
     if gpu.capability == 80 or INTERPRETED:
         return None
-    if y.constants is None:
+    if y is None or y.constants is None:
         return Rounding("any", True, True, False)
     (scales, zero_points), (lowest, highest) = y.values(), RANGES[y.dtype]
     zero_point = {(lowest,): "lowest", (lowest + 128,): "middle"}.get(tuple(np.unique(zero_points)), "any")
@@ -24,5 +29,5 @@ def packed_rounding(y: Params, finish: Finish, gpu: Gpu, may_be_nan: bool) -> Ro
     six_fits = (
         activation in CLIPS[1:] and (zero_points + 6 / scales.astype(np.float64)).min() < highest - 0.25
     )
-    bounded_low = low > lowest or may_be_nan or (activation in CLIPS and zero_point != "lowest")
-    return Rounding(zero_point, bounded_low, bool(high < highest or six_fits), False)
+    bounded_low = low > lowest or not finite or (activation in CLIPS and zero_point != "lowest")
+    return Rounding(zero_point, bounded_low, bool(high < highest or six_fits), residual_is_positive)

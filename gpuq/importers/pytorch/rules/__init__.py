@@ -1,3 +1,3 @@
 """ATen ops as gpuq's operators. Importing a file registers its rules."""
 
-from gpuq.importers.pytorch.rules import layers, marks, movement  # noqa: F401
+from gpuq.importers.pytorch.rules import layers, marks, movement, norms  # noqa: F401

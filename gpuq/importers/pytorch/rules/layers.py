@@ -36,7 +36,7 @@ def _weight_norm(b: TorchBuilder, direction: Any, length: Any, dim: int) -> Any:
 
 
 @rule("batch_norm", "_native_batch_norm_legit_no_training")
-def _batch_norm(b: TorchBuilder, x: Any, *arguments: Any) -> Any:
+def batch_norm(b: TorchBuilder, x: Any, *arguments: Any) -> Any:
     tensors, epsilon = arguments[:4], b.arguments["eps"]
     gamma, beta, mean, variance = constants = list(map(b.weight, tensors))
     if mean is None or any(node and value is None for node, value in zip(tensors, constants)):
@@ -45,7 +45,7 @@ def _batch_norm(b: TorchBuilder, x: Any, *arguments: Any) -> Any:
     shift = (0 if beta is None else beta) - mean * factor
     names = [b.constant(t.float(), f"{b.layer}.{key}") for key, t in (("factor", factor), ("shift", shift))]
     result = b.add("affine", x, *names)
-    return result if b.op == "batch_norm" else [result]
+    return [result] if b.op.startswith("_native") else result
 
 
 @rule("relu", "relu6", "hardswish", "hardsigmoid", "sigmoid", "silu")
@@ -79,6 +79,8 @@ def _clamp(b: TorchBuilder, x: Any, low: Any, high: Any = None) -> Any:
 def _arithmetic(b: TorchBuilder, x: Any, y: Any, *rest: Any) -> Any:
     if not is_float(x) or any(extra not in (1, None) for extra in rest):
         return None
+    if isinstance(y, (int, float)) and y == 1 and b.op in ("mul", "div"):
+        return b.values[x]
     if isinstance(y, (int, float)) and y and b.op == "div":
         return b.add("mul", x, b.constant(torch.tensor(1 / y)))
     if isinstance(y, (int, float)) and b.op != "div":

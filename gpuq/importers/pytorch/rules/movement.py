@@ -64,6 +64,12 @@ def _transpose(b: TorchBuilder, x: Any, first: int, second: int) -> Any:
     return b.add("permute", x, dims=dims)
 
 
+@rule("pixel_shuffle", "pixel_unshuffle")
+def _pixel_shuffle(b: TorchBuilder, x: Any, factor: int) -> Any:
+    name = "upscale_factor" if b.op == "pixel_shuffle" else "downscale_factor"
+    return b.add(b.op, x, **{name: factor}) if len(shape_of(x)) == 4 else None
+
+
 @rule("expand", "expand_as")
 def _expand(b: TorchBuilder, x: Any, *_: Any) -> Any:
     return b.add("expand", x, shape=list(map(b.size, shape_of(b.node))))

@@ -1,0 +1,106 @@
+"""A convolution that stores each result where the pixel shuffle or unshuffle after it would put it."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from math import lcm
+from typing import Any, NamedTuple, Self
+
+from gpuq.core.op import Op, Resizable, Tunable
+from gpuq.core.operand import Operand, Params
+from gpuq.ops.conv import plan
+from gpuq.ops.conv.layer import Layer
+from gpuq.ops.conv.spec import Conv
+from gpuq.ops.conv.stage import Stage
+from gpuq.ops.shuffle import Shuffle
+from gpuq.ref.values import Array
+from gpuq.runtime.call import data_of
+from gpuq.runtime.launches import cdiv
+from gpuq.runtime.plan import Builder
+from gpuq.runtime.trace import KernelStep, Step, Trace
+
+
+@dataclass(frozen=True)
+class ShuffledConv(Op, internal=True):
+    """It has the convolution's operands. The shuffle's mode is "DCR", which keeps runs of channels whole."""
+
+    conv: Conv
+    shuffle: Shuffle
+
+    name = "shuffled_conv"
+
+    class Options(NamedTuple):
+        conv: Any
+        op: type[Shuffle]
+        shuffle: Any
+
+    @classmethod
+    def check(cls, operands: list[Any], y: Params | None, options: Options) -> Self:
+        conv = Conv.check(operands, y, options.conv)
+        between = replace(
+            conv.x, shape=conv.shape, dtype=conv.dtype, params=Params(1.0, 0, conv.dtype, None, ())
+        )
+        shuffle = options.op.check([between], None, options.shuffle)
+        return cls(shuffle.shape, conv.dtype, None, conv, shuffle)
+
+    def reference(self, operands: list[Any], y: Any) -> Array:
+        return self.shuffle.moved(self.conv.reference(operands, y))
+
+    def plan(self, out: Operand, builder: Builder) -> None:
+        plan.add_stages([Stage(self.conv, None, shuffle=self.shuffle)], self.layers, out, builder)
+
+    @property
+    def layers(self) -> list[Layer]:
+        return self.conv.layers
+
+    def tunables(self) -> list[Tunable]:
+        return [*self.conv.tunables()]
+
+    def resizable(self) -> dict[int, Resizable]:
+        def after(first: Resizable, second: Resizable) -> Resizable:
+            common = lcm(first.outputs, second.inputs)
+            moves = common // first.outputs
+            outputs = common // second.inputs * second.outputs
+            return Resizable(moves * first.inputs, outputs, cdiv(first.reach, moves), first.periodic)
+
+        rules = self.shuffle.resizable()
+        return {axis: after(rule, rules[axis]) for axis, rule in self.conv.resizable().items()}
+
+    def example(self, operand: Operand, given: Any) -> Any:
+        return self.conv.example(operand, given)
+
+    @property
+    def operands(self) -> list[Operand]:
+        return self.conv.operands
+
+    @property
+    def operations(self) -> int:
+        return self.conv.operations
+
+    @property
+    def bytes(self) -> int:
+        return self.conv.bytes
+
+
+def shuffle_in_place(trace: Trace) -> None:
+    """Give each shuffle to the convolution before it, if nothing else reads that one's result."""
+    uses = Counter(trace.buffer(tensor) for step in trace.steps for tensor in step.tensors)
+    kernels = [step for step in trace.steps if isinstance(step, KernelStep) and step.call.out.numel()]
+    convs = {trace.buffer(step.call.out): step for step in kernels if _can_shuffle(step.call.spec)}
+    replacements: dict[Step, list[Step]] = {}
+    for step in kernels:
+        if not isinstance(spec := step.call.spec, Shuffle) or spec.mode != "DCR":
+            continue
+        x = data_of(step.call.operands[0])
+        buffer = trace.buffer(x) if x.is_meta else None
+        if buffer is None or buffer not in convs or buffer.slot is not None or uses[buffer] != 2:
+            continue
+        first = convs[buffer]
+        if (x.shape, x.stride()) == (first.call.out.shape, first.call.out.stride()):
+            options = ShuffledConv.Options(first.call.options, step.call.op, step.call.options)  # type: ignore[arg-type]
+            call = replace(first.call, op=ShuffledConv, options=options, out=step.call.out)
+            replacements |= {first: [], step: [KernelStep((*first.names, *step.names), call)]}
+    trace.steps = [new for step in trace.steps for new in replacements.get(step, [step])]
+
+
+def _can_shuffle(spec: Op) -> bool:
+    return isinstance(spec, Conv) and spec.residual is None and spec.groups == 1

@@ -1,0 +1,125 @@
+"""Pixel shuffle and unshuffle: alone, and in the store of the convolution before them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import gpuq
+from gpuq import Config, QParams
+from gpuq.dispatch import call
+from gpuq.ops.conv.shuffled import ShuffledConv
+from gpuq.ops.shuffle import PixelShuffle, PixelUnshuffle, Shuffle
+from tests.quantizer.models import Net, error, images, quantized
+from tests.support import DEVICE, assert_kernel_matches, assert_same, present_gpu, random_q
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(("channels", "factor"), [(16, 2), (3, 3), (5, 1)])
+def test_alone_they_equal_pytorch(channels, factor, channels_last):
+    x = random_q((2, channels * factor**2, 3, 5), channels_last=channels_last)
+    large, _ = assert_kernel_matches(gpuq.pixel_shuffle, x, factor)
+    assert_same(large.data, F.pixel_shuffle(x.data, factor))
+    assert_same(assert_kernel_matches(gpuq.pixel_unshuffle, large, factor)[0], x)
+
+    planar = gpuq.QTensor(x.data.unflatten(1, (channels, -1)).transpose(1, 2).flatten(1, 2), x.qparams)
+    assert_same(assert_kernel_matches(gpuq.pixel_shuffle, planar, factor, mode="DCR")[0], large)
+    assert_same(gpuq.nn.PixelUnshuffle(factor, mode="DCR")(large), planar)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "message"),
+    [
+        (gpuq.pixel_shuffle, {"upscale_factor": 3}, r"multiple of 3\*\*2"),
+        (gpuq.pixel_shuffle, {"upscale_factor": 0}, "upscale_factor must be at least 1"),
+        (gpuq.pixel_shuffle, {"upscale_factor": 2, "mode": "RCD"}, "mode must be"),
+        (gpuq.pixel_unshuffle, {"downscale_factor": 2}, "multiples of 2"),
+    ],
+)
+def test_bad_arguments(function, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        function(random_q((1, 8, 4, 5)), **arguments)
+
+
+def shuffled_conv(x, weight, op, factor, config=None, out=None):
+    """The call that a model makes."""
+    with gpuq.launch.dry_run(gpuq.gpus.typical("sm90")) as dry:
+        gpuq.conv2d(x, weight, padding=1, qparams=QParams(0.9, 5), activation="relu")
+    ((_, conv),) = dry.calls
+    options = ShuffledConv.Options(conv.options, op, Shuffle.Options(factor, "DCR"))
+    return gpuq.launch.call(ShuffledConv, (x, None, None, weight), conv.qparams, options, out, config)
+
+
+@pytest.mark.parametrize(
+    ("op", "outputs", "factor", "spare"),
+    [
+        (PixelShuffle, 64, 2, 0),
+        (PixelShuffle, 64, 2, 16),
+        (PixelShuffle, 27, 3, 0),
+        (PixelUnshuffle, 16, 3, 16),
+    ],
+)
+def test_every_kernel_stores_in_place(op, outputs, factor, spare):
+    x = random_q((2, 64, 6, 9), channels_last=True)
+    weight = gpuq.pack(random_q((outputs, 64, 3, 3), QParams(0.004), seed=1))
+    with gpuq.use_reference():
+        y = gpuq.conv2d(x, weight, padding=1, qparams=QParams(0.9, 5), activation="relu")
+        expected = call(op, (y,), None, Shuffle.Options(factor, "DCR"), None)
+    configs = [None, Config("gemm", 64, 32, 64, split_k=3)]
+    for config in configs + [Config("tma", 64, 64, 64)] * (present_gpu().capability >= 90 and outputs == 64):
+        whole = F.pad(torch.ones_like(expected).movedim(1, -1), (0, spare)).movedim(-1, 1)
+        shuffled_conv(x, weight, op, factor, config, whole[:, : expected.shape[1]])
+        assert_same(whole, F.pad(expected, (0, 0, 0, 0, 0, spare)))
+
+
+def _prelu(channels):
+    layer = nn.PReLU(channels)
+    nn.init.uniform_(layer.weight, -0.5, 1)
+    return layer
+
+
+def _by_hand(x):
+    n, c, h, w = x.shape
+    return x.view(n, c // 4, 2, 2, h, w).permute(0, 1, 4, 2, 5, 3).reshape(n, c // 4, 2 * h, 2 * w)
+
+
+def test_an_upscaler_takes_one_launch_for_each_convolution(tmp_path):
+    torch.manual_seed(0)
+    model = Net(
+        lambda m, x: m.last(_by_hand(m.middle(m.first(x)))),
+        first=nn.Sequential(nn.Conv2d(16, 12, 3, padding=1), nn.PixelUnshuffle(2), nn.Conv2d(48, 80, 1)),
+        middle=nn.Sequential(nn.PixelShuffle(2), nn.BatchNorm2d(20), _prelu(20), nn.Conv2d(20, 64, 1)),
+        last=nn.Sequential(_prelu(1), nn.Conv2d(16, 27, 1), nn.PixelShuffle(3)),
+    )
+    result, x = quantized(model, images(16, 16, 4, 6)), images(1, 16, 6, 4, seed=1)
+    assert result.report.float_layers == []
+    assert error(result, model, x) < 0.04
+    gpuq.save(result, tmp_path / "model.gpuq")
+    loaded, launched = assert_kernel_matches(gpuq.load(tmp_path / "model.gpuq").to(DEVICE), x)
+    assert_same(loaded, result(x))
+    assert sum(step.multiplies > 0 for step in launched) == 4
+    assert result.traffic().launches == 4 + 2  # the conversions at the two ends
+
+
+def test_a_result_that_others_read_is_shuffled_by_a_copy():
+    def forward(m, x):
+        y = m.first(x)
+        return m.large(F.pixel_shuffle(y, 2)), m.small(y), m.last(F.pixel_shuffle(x, 2))
+
+    torch.manual_seed(0)
+    layers = {"first": nn.Conv2d(8, 20, 1), "large": nn.Conv2d(5, 2, 1), "small": nn.Conv2d(20, 2, 1)}
+    model, x = Net(forward, **layers, last=nn.Conv2d(2, 2, 1)), images(8, 8, 3, 4)
+    result = quantized(model, x)
+    assert_kernel_matches(result, x[:1])
+    assert error(result, model, x) < 0.04
+
+
+def test_views_that_are_a_shuffle_only_at_the_examples_size_stay_views():
+    def forward(m, x):
+        y = m.first(x)
+        n, _, h, w = y.shape
+        return m.last(y.view(n, 4, 2, 2, h, w).permute(0, 1, 4, 2, 5, 3).reshape(n, 4, 8, -1))
+
+    torch.manual_seed(0)
+    model = Net(forward, first=nn.Conv2d(8, 16, 1), last=nn.Conv2d(4, 2, 1))
+    assert error(quantized(model, images(8, 8, 4, 4)), model, images(2, 8, 8, 2)) < 0.04
