@@ -64,6 +64,13 @@ def measure(name: str, paths: list[Path], device: str) -> bool:
     return agreement >= TARGETS.get(name, 0) and report.int8_share >= LEAST_INT8_SHARE
 
 
+def photo_paths(parser: argparse.ArgumentParser, folder: Path) -> list[Path]:
+    paths = sorted(p for p in folder.glob("*") if p.suffix.lower() in (".jpg", ".jpeg", ".png"))
+    if len(paths) < 2:
+        parser.error(f"{folder} holds {len(paths)} photos, and at least 2 are needed")
+    return paths
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -71,9 +78,7 @@ def main() -> int:
     parser.add_argument("photos", type=Path, help="a folder of .jpg or .png files")
     parser.add_argument("models", nargs="*", default=list(TARGETS), help="timm names")
     arguments = parser.parse_args()
-    paths = sorted(p for p in arguments.photos.glob("*") if p.suffix.lower() in (".jpg", ".jpeg", ".png"))
-    if len(paths) < 2:
-        parser.error(f"{arguments.photos} holds {len(paths)} photos, and at least 2 are needed")
+    paths = photo_paths(parser, arguments.photos)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     print("| model | agreement | target | int8 multiplies | float layers | output error | quantizing |")
     print("|---" * 7 + "|")

@@ -50,6 +50,7 @@ from gpuq.quant import QParams, QTensor
 
 if TYPE_CHECKING:
     from gpuq import nn, ranges
+    from gpuq.exporter.api import export_onnx
     from gpuq.graph.capture import capture, warm_up
     from gpuq.graph.storage import save
     from gpuq.importers.files import load
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
 _LATER = {
     "capture": "gpuq.graph.capture",
     "compare": "gpuq.inference.compare",
+    "export_onnx": "gpuq.exporter.api",
     "load": "gpuq.importers.files",
     "quantize_model": "gpuq.quantizer.api",
     "save": "gpuq.graph.storage",

@@ -1,4 +1,4 @@
-"""Quantize a timm model, a float ONNX file or a .pt2 program to int8, and save it.
+"""Quantize a timm model, a float ONNX file or a .pt2 program to int8, and save or export it.
 
 INPUTS calibrate it, so they should look like the data that it will see. The saved file remembers how images
 are prepared and what its classes are called, so `gpuq run` and `gpuq eval` then need no options.
@@ -16,10 +16,12 @@ from gpuq import terminal
 from gpuq.cli import _inputs
 from gpuq.cli._options import positive
 from gpuq.cli._outputs import protect_inputs
+from gpuq.extras import require
 from gpuq.graph.model import Model
 from gpuq.inference import float_models, predict
 from gpuq.inference.distributed import Process
 from gpuq.inference.sources import Photos
+from gpuq.quantizer.targets import TARGETS
 
 _BATCH = 8
 
@@ -29,7 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="MODEL", help="a timm name, such as resnet50.a1_in1k, an ONNX file or a .pt2 program"
     )
     _inputs.add_arguments(parser)
-    parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="such as model.gpuq")
+    parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="model.gpuq, or model.onnx")
+    parser.add_argument(
+        "--target",
+        choices=TARGETS,
+        help="use only what this runtime runs in int8 (default: onnxruntime for an .onnx file, or else gpuq)",
+    )
     parser.add_argument(
         "--count",
         metavar="N",
@@ -45,8 +52,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _inputs.check_paths([args.out], args.model, args.inputs)
-    if args.out.suffix.lower() in (".onnx", ".tflite"):
-        raise ValueError(f"the result is in gpuq's own format, so --out cannot end in {args.out.suffix}")
+    if args.out.suffix.lower() == ".tflite":
+        raise ValueError("the result is in gpuq's own format or in ONNX, so --out cannot end in .tflite")
+    if is_onnx := args.out.suffix.lower() == ".onnx":
+        require(
+            "onnxscript", "export", "Writing an ONNX file"
+        )  # before the work, which may leave float layers
+    target = args.target or ("onnxruntime" if is_onnx else "gpuq")
     process = Process()
     device = process.device(args.device)
     model = float_models.load(args.model, device)
@@ -72,13 +84,13 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError("no input could be read, so nothing was written")
 
     quantized = gpuq.quantize_model(
-        model.module, calibration(), keep_float=args.keep_float, check=not args.no_check
+        model.module, calibration(), target=target, keep_float=args.keep_float, check=not args.no_check
     )
     if isinstance(source, Photos):
         source.preprocessing.remember_in(quantized)
     if names:
         quantized.metadata["classes"] = names
-    gpuq.save(quantized, args.out)
+    (gpuq.export_onnx if is_onnx else gpuq.save)(quantized, args.out)
     if not args.no_check:
         terminal.console().print(quantized.report)
     print(terminal.printable(f"Calibrated on {count - unreadable} inputs, and wrote {args.out}."))

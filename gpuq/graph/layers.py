@@ -13,6 +13,8 @@ from gpuq.ops.shared.declaration import Shape
 
 # The ATen functions that multiply matrices.
 PRODUCTS = ("matmul", "mm", "bmm", "linear", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention")
+# The note on a layer whose channels hold multiples of the source's values. Later weights undo that.
+EQUALIZED = "equalized"
 
 
 @dataclass(frozen=True)

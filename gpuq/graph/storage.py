@@ -40,7 +40,7 @@ def check_name(path: Path) -> None:
     if path.suffix.lower() in (".onnx", ".tflite"):
         raise ValueError(
             f"cannot save to {str(path)!r}: gpuq writes its own format, and not {path.suffix}. "
-            "Name the file .gpuq or .safetensors"
+            "Name the file .gpuq or .safetensors, or write an ONNX file with gpuq.export_onnx"
         )
 
 

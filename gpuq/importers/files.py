@@ -25,7 +25,10 @@ def load(path: str | os.PathLike[str], *, float_io: bool | None = None) -> Model
         kind = _format(path, start, size)
         if kind == "gpuq":
             return storage.read(path, float_io)
-        return Model(import_module(f"gpuq.importers.{kind.lower()}").read(path), bool(float_io), limited=True)
+        imported = import_module(f"gpuq.importers.{kind.lower()}").read(path)
+        model = Model(imported.graph, bool(float_io), limited=True)
+        model.metadata = imported.metadata
+        return model
     except (ImportError, MemoryError):
         raise
     except Exception as error:

@@ -31,6 +31,9 @@ _ARITHMETIC = {
     "ceil.default": "ceil",
     "minimum.default": "min",
     "maximum.default": "max",
+    **{f"{name}.Tensor": name for name in ("lt", "le", "gt", "ge")},
+    **{f"logical_{name}.default": name for name in ("and", "or", "not")},
+    **{f"{name}.default": name for name in ("abs", "round")},
 }
 
 

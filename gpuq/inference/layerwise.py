@@ -11,6 +11,7 @@ import gpuq
 from gpuq.graph import guards
 from gpuq.graph.infer import infer
 from gpuq.graph.ir import Graph
+from gpuq.graph.layers import EQUALIZED
 from gpuq.graph.model import Model
 from gpuq.graph.passes.ends import with_float_ends
 from gpuq.graph.program import Program
@@ -82,10 +83,11 @@ def _sources(model: Graph, reference: Graph) -> dict[str, str]:
             if known:
                 sources[node.name] = max(known, key=order.__getitem__)
                 weighted.difference_update(known)
-            elif (
-                part in ("add", "activation") and layer in sources
-            ):  # a layer's epilogue, which runs in float
-                sources[node.name] = sources.pop(layer)
+            elif part in ("add", "activation") and (before := {layer, f"{layer}.add"} & sources.keys()):
+                sources[node.name] = sources.pop(before.pop())  # a layer's epilogue, as layers of its own
+    for node in model.nodes:
+        if EQUALIZED in node.notes:
+            sources.pop(node.name, None)
     # Between unrelated graphs, a few names such as "add" may match by chance.
     return {} if 2 * len(weighted) > sum(node.traits.weighted for node in reference.nodes) else sources
 

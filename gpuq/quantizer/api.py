@@ -14,12 +14,14 @@ import torch
 from rich.progress import Progress
 
 from gpuq import terminal
+from gpuq.core import checks
 from gpuq.core.torch_internals import uncompiled
 from gpuq.graph.ir import Graph
 from gpuq.graph.model import Model
 from gpuq.graph.parts import has_parts
 from gpuq.graph.passes.qdq import fold_qdq
 from gpuq.importers import pytorch
+from gpuq.importers.metadata import TARGET
 from gpuq.importers.pytorch.export import StateError
 from gpuq.precision import true_float32
 from gpuq.quantizer.arguments import taking
@@ -33,12 +35,15 @@ from gpuq.quantizer.paths import Paths, batches_for
 from gpuq.quantizer.plan import default_plan
 from gpuq.quantizer.prepare import prepare
 from gpuq.quantizer.report import Report
+from gpuq.quantizer.target_graphs import after_quantizing, before_quantizing
+from gpuq.quantizer.targets import GPUQ, TARGETS, Target
 
 
 def quantize_model(
     model: torch.nn.Module,
     calibration: Any,
     *,
+    target: str = "gpuq",
     keep_float: str | Iterable[str] = (),
     check: bool = True,
     progress: bool = True,
@@ -48,12 +53,15 @@ def quantize_model(
     `calibration` is one batch or an iterable of batches, which may carry labels. `keep_float` names modules
     to leave in float. With `check`, the quantizer measures each layer's error, and also keeps in float
     those that would wreck the result. It raises a ValueError if half of the multiplies in float are not
-    enough. The result's `report` lists the layers.
+    enough. The result's `report` lists the layers. With `target` "onnxruntime" or "tensorrt", it uses only
+    what that runtime runs in int8, for `gpuq.export_onnx`.
 
     If the model cannot be traced whole, the result is a copy of it whose largest traceable parts are int8.
+    No file can hold that, so for another `target` it is an error.
 
     A model that the PT2E flow has converted keeps its scales, and `calibration` only shows its input's shape.
     """
+    runtime = TARGETS[checks.one_of("target", target, TARGETS)]
     model = _unwrapped(model)
     device = model.device if isinstance(model, Model) else pytorch.device_of(model)
     keep_float = [keep_float] if isinstance(keep_float, str) else list(keep_float)
@@ -66,26 +74,32 @@ def quantize_model(
             try:
                 graph, batches, others = _read(model, data)
             except (TypeError, ValueError) as error:
-                if isinstance(model, Model) or isinstance(error, StateError):
+                if isinstance(model, Model) or isinstance(error, StateError) or runtime is not GPUQ:
                     raise
-                quantize = partial(_quantize_part, keep_float, check, device, bars)
+                quantize = partial(_quantize_part, runtime, keep_float, check, device, bars)
                 if (mixed := quantize_parts(model, data, keep_float, check, quantize)) is None:
                     raise
                 return mixed
             bars.remove_task(reading)
             if not _is_quantized(graph):
                 tracked = bars.track(batches, data.total, description="Calibrating")
-                result = _quantize(prepare(graph), tracked, keep_float, check, device, bars, others)
+                result = _quantize(prepare(graph), tracked, runtime, keep_float, check, device, bars, others)
             elif isinstance(model, Model):
                 raise ValueError("model is already quantized")
             elif keep_float:
                 raise ValueError(
                     f"keep_float must be empty for a model that PT2E has quantized, got {keep_float}"
                 )
+            elif runtime is not GPUQ:
+                raise ValueError(
+                    f"a model that PT2E has quantized keeps its scales, so it takes no target {target!r}"
+                )
             else:
                 result = _with_report(fold_qdq(graph), errors={})
         if isinstance(model, Model):
-            result.metadata = dict(model.metadata)
+            result.metadata = {key: value for key, value in model.metadata.items() if key != TARGET}
+        if runtime is not GPUQ:
+            result.metadata[TARGET] = target
         return result.to(device)
 
 
@@ -104,14 +118,20 @@ def _read(model: torch.nn.Module, data: Data) -> tuple[Graph, Iterable[Any], lis
 
 
 def _quantize_part(
-    keep: list[str], check: bool, device: torch.device, bars: Progress, graph: Graph, batches: Iterable[Batch]
+    target: Target,
+    keep: list[str],
+    check: bool,
+    device: torch.device,
+    bars: Progress,
+    graph: Graph,
+    batches: Iterable[Batch],
 ) -> Model:
     """A graph that may hold only some of the model's layers."""
     graph, tasks = prepare(graph), set(bars.task_ids)
     keep = [name for name in keep if _layers_within(graph, name)]
     try:
         tracked = bars.track(batches, description="Calibrating")
-        return _quantize(graph, tracked, keep, check, device, bars).to(device)
+        return _quantize(graph, tracked, target, keep, check, device, bars).to(device)
     finally:
         for task in set(bars.task_ids) - tasks:
             bars.remove_task(task)
@@ -120,30 +140,37 @@ def _quantize_part(
 def _quantize(
     graph: Graph,
     batches: Iterable[Batch],
+    target: Target,
     keep: list[str],
     check: bool,
     device: torch.device,
     bars: Progress,
     others: Sequence[pytorch.Trace] = (),
 ) -> Model:
+    graph = before_quantizing(graph, target)
     requested = _named_layers(graph, keep)
     with TemporaryFile() if check else nullcontext() as file:
         calibration = Calibration(graph, batches, device, file, bars)
-        plan = default_plan(calibration.head, calibration.statistics, requested, calibration.uneven_layers())
+        plan = default_plan(
+            calibration.head, calibration.statistics, requested, calibration.uneven_layers(), target
+        )
         first = calibration.attempt(plan)
         checked = Fallback(first).run() if check else first
         trial, left_out = with_outliers(checked)
         errors = _by_layer(trial) if check else {}
         paths: list[Any] = [
-            _quantize_part(keep, check, device, bars, other.graph, batches_for(other, calibration.data()))
+            _quantize_part(
+                target, keep, check, device, bars, other.graph, batches_for(other, calibration.data())
+            )
             for other in others
         ]
+    result = after_quantizing(build(trial.simulation, trial.plan), target)
     sizes = tuple(len(other.example[0]) for other in others)
     part_errors = {str(part): error for part, error in trial.errors.items()}
     for size, path in zip(sizes, paths):
         part_errors |= {f"{part} in a batch of {size}": e for part, e in path.report.part_errors.items()}
     return _with_report(
-        replace(build(trial.simulation, trial.plan), other_paths=tuple(path.graph for path in paths)),
+        replace(result, other_paths=tuple(path.graph for path in paths)),
         errors=errors,
         error=max(part_errors.values(), default=0.0),
         inputs=calibration.sample.seen,

@@ -13,7 +13,7 @@ from gpuq.graph.passes.tables import as_lookup
 from gpuq.quant import QParams
 from gpuq.quantizer.callers_type import in_callers_type
 from gpuq.quantizer.plan import Plan
-from gpuq.quantizer.report import ACCUMULATORS
+from gpuq.quantizer.report import ACCUMULATORS, PER_CHANNEL_OUTPUT
 from gpuq.quantizer.simulation import Simulation
 from gpuq.ref.epilogue import COARSE_IN_FLOAT
 
@@ -77,7 +77,7 @@ class _GraphWriter(Rewriter):
         if node.name in self.placement.accumulators:
             return [ACCUMULATORS]
         q, limit = node.options.get("qparams"), self.plan.limits.get(node.name)
-        notes = ["per-channel output"] if q and q.channels > 1 else []
+        notes = [PER_CHANNEL_OUTPUT] if q and q.channels > 1 else []
         return notes + ([] if limit is None else [f"clips near {limit:.3g}"])
 
     def _lookup(self, node: Node) -> Node:

@@ -126,7 +126,7 @@ class Fallback:
         graph, integer = self.calibration.graph, start.simulation.placement.integer
         layers = frozenset(node.name for node in graph.nodes if node.traits.weighted)
         others = frozenset(node.name for node in graph.nodes if not node.traits.moves) - layers
-        bare = self._attempt(start.plan, [_Remedy(0, others & integer, layers)])
+        bare = self._attempt(start.plan, [_Remedy(0, others & integer, layers - start.plan.must_round)])
         if bare.error <= RUINOUS_ERROR:
             return bare
         cheapest = [
@@ -170,5 +170,6 @@ def _remedies(trial: Trial) -> Iterator[_Remedy]:
             (unrounded if node.traits.weighted and read != node.x else floats).add(node.name)
         if placement.is_int8(name):
             (unrounded if producers[name].traits.weighted else floats).add(name)
+        floats |= unrounded & trial.plan.must_round
         if cost:
             yield _Remedy(cost / total, frozenset(floats), frozenset(unrounded))

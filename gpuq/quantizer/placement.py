@@ -9,6 +9,7 @@ from gpuq.graph.ir import Graph, Node
 from gpuq.graph.passes.channels import FIRST_LAYER_CHANNELS
 from gpuq.quantizer import ops
 from gpuq.quantizer.statistics import channel_axes
+from gpuq.quantizer.targets import GPUQ, Target
 
 
 class Granularity(IntEnum):
@@ -34,10 +35,11 @@ class Placement:
         floats: Collection[str],
         unrounded: Collection[str],
         decoding: Collection[str],
+        target: Target = GPUQ,
     ) -> None:
-        self.graph, self.values, self.readers = graph, values, graph.readers()
+        self.graph, self.values, self.readers, self.target = graph, values, graph.readers(), target
         self._floats, self._decoding = floats, decoding
-        self._fixed_channels = FixedChannels(graph, values)
+        self.fixed_channels = FixedChannels(graph, values)
         self._axes, self._producers = channel_axes(graph), graph.producers()
         self.integer: set[str] = set()
         self.accumulators: set[str] = set()
@@ -139,7 +141,8 @@ class Placement:
         if (
             node.traits.weighted
             and name not in self._read_as_int8
-            and (is_bare or name in self._read_by_kept)
+            and (is_bare or name in self._read_by_kept or self.target.rounds_only_inputs)
+            and not self.target.must_round(node)
         ):
             self.accumulators.add(name)
         if name in self.accumulators and (residual := node.residual):
@@ -153,10 +156,12 @@ class Placement:
             self.granularity[operand] = min(so_far, self._allows(node, operand, place))
 
     def _finest(self, name: str) -> Granularity:
+        if not self.target.per_channel:
+            return Granularity.PER_TENSOR
         if self.channel_axis(name) == -1:
             can_vary = name not in self.integer or self._on_features(self._producers[name])
             return Granularity.PER_CHANNEL if can_vary else Granularity.PER_TENSOR
-        return Granularity.PER_CHANNEL if name in self._fixed_channels else Granularity.PER_TENSOR
+        return Granularity.PER_CHANNEL if name in self.fixed_channels else Granularity.PER_TENSOR
 
     def _on_features(self, node: Node) -> bool:
         """Whether it is a linear layer, with more than one axis before its features."""

@@ -8,6 +8,7 @@ from gpuq.quantizer import ops, transformers
 from gpuq.quantizer.head import Head
 from gpuq.quantizer.placement import Placement
 from gpuq.quantizer.statistics import Statistics
+from gpuq.quantizer.targets import GPUQ, Target
 
 # A part of an output may lose two of its eight bits to a wider part that shares its scale.
 _SHARED_RANGE = 4
@@ -17,7 +18,8 @@ _SHARED_RANGE = 4
 class Plan:
     """`floats` gives the reason for each float layer, and `limits` the magnitude at which a tensor clips.
 
-    The layers in `unrounded` multiply in int8, and hand on their results in float. The `delicate` values
+    The layers in `unrounded` multiply in int8, and hand on their results in float. The `target` cannot do
+    that for those in `must_round`, so to spare their results is to keep them in float. The `delicate` values
     stay in float32, whatever the caller's type.
     """
 
@@ -25,24 +27,32 @@ class Plan:
     unrounded: frozenset[str] = frozenset()
     limits: Mapping[str, float] = field(default_factory=dict)
     delicate: frozenset[str] = frozenset()
+    target: Target = GPUQ
+    must_round: frozenset[str] = frozenset()
 
     def sparing(self, floats: Iterable[str] = (), reason: str = "", unrounded: Iterable[str] = ()) -> "Plan":
-        reasons = {**dict.fromkeys(floats, reason), **self.floats}
-        return replace(self, floats=reasons, unrounded=self.unrounded.union(unrounded))
+        unrounded = self.unrounded.union(unrounded)
+        reasons = {**dict.fromkeys([*floats, *sorted(unrounded & self.must_round)], reason), **self.floats}
+        return replace(self, floats=reasons, unrounded=unrounded - self.must_round)
 
     def placement(self, head: Head) -> Placement:
-        return Placement(head.graph, head.values, self.floats, self.unrounded, head.decoding)
+        return Placement(head.graph, head.values, self.floats, self.unrounded, head.decoding, self.target)
 
 
-def default_plan(head: Head, statistics: Statistics, requested: set[str], uneven: set[str]) -> Plan:
+def default_plan(
+    head: Head, statistics: Statistics, requested: set[str], uneven: set[str], target: Target = GPUQ
+) -> Plan:
     """`uneven` names the last layers in whose results one part is far smaller than the rest."""
-    plan = Plan().sparing(requested, "kept in float on request")
+    must_round = frozenset(node.name for node in head.graph.nodes if target.must_round(node))
+    plan = Plan(target=target, must_round=must_round).sparing(requested, "kept in float on request")
     plan = plan.sparing(head.arithmetic(), "decodes the result", head.fused_decoding | uneven)
     plan = _sparing_ill_conditioned(plan, head)
     plan = _sparing_nodes(plan, transformers.streams(head.graph, head.values), "in the residual stream")
     plan = _sparing_nodes(plan, transformers.before_attention(head.graph), "leads into attention")
     placement = plan.placement(head)
     for node in head.graph.nodes:
+        if node.name in placement.integer and not target.has_kernel(node):
+            plan = plan.sparing([node.name], f"{target.name} has no int8 kernel for it")
         if node.name not in placement.integer or node.traits.weighted:
             continue
         if any(map(statistics.has_infinity, (node.name, *node.activations))):

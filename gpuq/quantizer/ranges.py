@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import inf, prod
 from operator import itemgetter
+from typing import Any
 
 import torch
 
@@ -78,17 +79,27 @@ def along_channels(vector: Tensor, x: Tensor, axis: int) -> Tensor:
 
 
 def choose_ranges(
-    graph: Graph, placement: Placement, ranges: Mapping[str, MinMax], sensitivity: Sensitivity
+    graph: Graph,
+    placement: Placement,
+    ranges: Mapping[str, MinMax],
+    sensitivity: Sensitivity,
+    zero_points: Mapping[str, Tensor] | None = None,
+    limits: Mapping[str, Tensor] | None = None,
 ) -> dict[str, FakeQuant]:
-    """`ranges` has what calibration saw in each tensor that is rounded."""
+    """`ranges` has what calibration saw in each tensor that is rounded.
+
+    A target may fix `zero_points`, and set `limits` on how far a range extends below and above zero.
+    """
     shared, chosen = _shared_zero_points(placement, ranges), {}
     # Steps past ReLU6's bound would be wasted, and would cost the kernel a comparison.
-    bounds = {node.name: 6 for node in graph.nodes if node.options.get("activation") == "relu6"}
+    bounds: dict[str, Any] = {n.name: 6 for n in graph.nodes if n.options.get("activation") == "relu6"}
+    bounds |= limits or {}
     for name, seen in ranges.items():
         zero_point, granularity = shared.get(name), placement.granularity[name]
         if zero_point is not None and not seen.whole.any():
             chosen[name] = FakeQuant(torch.full_like(zero_point, _DEAD_SCALE), zero_point)
             continue
+        zero_point = (zero_points or {}).get(name, zero_point)
         candidate = _candidates(name, seen, bounds.get(name, inf), graph, placement, sensitivity)
         cost, chosen[name] = min((candidate(zero_point, None, h) for h in _HEADROOMS), key=itemgetter(0))
         worthwhile = _WORTHWHILE_FOR_IMAGE if placement.is_image(name) else _WORTHWHILE

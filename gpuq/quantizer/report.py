@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 ACCUMULATORS = "float result"
+PER_CHANNEL_OUTPUT = "per-channel output"
 _INT8, _FLOAT = "tab:blue", "tab:orange"
 
 

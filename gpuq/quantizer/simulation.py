@@ -12,9 +12,10 @@ from gpuq.graph.ir import Graph, Node
 from gpuq.quant import QTensor
 from gpuq.quantizer.batches import Batch
 from gpuq.quantizer.placement import Placement
-from gpuq.quantizer.ranges import FakeQuant, along_channels, choose_ranges
+from gpuq.quantizer.ranges import FakeQuant, along_channels
 from gpuq.quantizer.sensitivity import Sensitivity
 from gpuq.quantizer.statistics import Statistics, as_pixels, by_channel, start
+from gpuq.quantizer.target_ranges import choose_for_target
 from gpuq.quantizer.weights import Weights, round_weights
 
 Tensor = torch.Tensor
@@ -35,7 +36,7 @@ class Simulation:
         self.graph, self.placement, self.sensitivity = graph, placement, sensitivity
         seen = {name: statistics.min_max(name) for name in placement.values if name in placement.rounded}
         seen |= {name: seen[name].clipped(limit) for name, limit in limits.items() if name in seen}
-        self.quantizers = choose_ranges(graph, placement, seen, sensitivity)
+        self.quantizers = choose_for_target(graph, placement, seen, sensitivity)
         for node in graph.nodes:
             if node.name in placement.passthrough:
                 self.quantizers[node.name] = self._passed_on(node)

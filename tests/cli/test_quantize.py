@@ -48,6 +48,22 @@ def test_from_an_onnx_file_to_results(command, photos, pixels, any_batch):
     assert relative_error(np.load("y.npy"), small_classifier()(normalized(pixels))) < 0.03
 
 
+@pytest.mark.parametrize("target", [None, "tensorrt"])
+def test_to_an_onnx_file(command, photos, pixels, target):
+    pytest.importorskip("onnxscript")
+    source, options = export(pixels), ("--target", target) if target else ()
+    Path("names.txt").write_text("a\nb\nc\nd\ne\n")
+    printed = command(
+        "quantize", source, photos, "--out", "m.onnx", "--classes", "names.txt", *SCALING, *options
+    )
+    assert not printed.err
+    assert not command("run", "m.onnx", photos, "--out", "y.npy").err  # it remembers the preprocessing
+    metadata = gpuq.load("m.onnx").metadata
+    assert is_int8("m.onnx") and metadata["classes"] == list("abcde")
+    assert metadata["target"] == (target or "onnxruntime")
+    assert relative_error(np.load("y.npy"), small_classifier()(normalized(pixels))) < 0.03
+
+
 def test_the_count_is_spread_over_all_inputs(command, pixels, monkeypatch):
     np.save("x.npy", x := normalized(pixels).numpy())
     seen, quantize_model = [], gpuq.quantize_model
@@ -76,7 +92,7 @@ def test_mistakes(command, saved, photos, pixels):
     source = export(pixels)
     before = Path(source).read_bytes()
     assert "overwrite" in command("quantize", source, photos, "--out", source, status=1).err
-    assert "own format" in command("quantize", source, photos, "--out", "int8.onnx", status=1).err
+    assert "own format" in command("quantize", source, photos, "--out", "int8.tflite", status=1).err
     assert "absent.onnx" in command("quantize", "absent.onnx", photos, "--out", "m", status=1).err
     assert "quantized already" in command("quantize", saved.path, photos, "--out", "m", status=1).err
     for path in photos.iterdir():

@@ -92,7 +92,8 @@ class _Folder(Rewriter):
 
     def _emit_integer(self, node: Node) -> str:
         q = node.options.get("qparams") or self.qparams.get(node.table or node.x)
-        if q and node.op != "unwrap" and not node.traits.on_sizes:
+        gives_sums = node.traits.weighted and not node.options.get("qparams")
+        if q and node.op != "unwrap" and not (node.traits.on_sizes or gives_sums):
             self.qparams[node.name] = q
         return self.emit(node)
 

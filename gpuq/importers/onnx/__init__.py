@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from gpuq.extras import require
-from gpuq.graph.ir import Graph
+from gpuq.importers.metadata import Imported
 
 
-def read(path: Path) -> Graph:
+def read(path: Path) -> Imported:
     require("onnx", "onnx", "Reading an ONNX file")
     from gpuq.importers.onnx.file import parse
     from gpuq.importers.onnx.translate import translate
 
-    return translate(parse(path))
+    file = parse(path)
+    return Imported(translate(file), file.metadata)

@@ -75,6 +75,7 @@ class OnnxBuilder(Builder[str]):
             self._check_repeated(name)
         traits = OPERATORS[op]
         keeps_layout = _is_conversion(op) or op in _KEEPS_LAYOUT or traits.resamples or traits.normalizes
+        keeps_layout = keeps_layout and not traits.on_sizes
         if op == "conv" or (keeps_layout and self.channels_last.intersection(reads)):
             self.channels_last.add(name)
 

@@ -1,6 +1,7 @@
 """An ONNX file as plain Python values. Everything that the file declares is checked here."""
 
 import heapq
+import json
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, TensorProto
 
 from gpuq.graph import limits
+from gpuq.importers.metadata import EXAMPLE_SHAPES, FOREIGN, OUTPUT_NAMES, OWN
 
 OPSETS = range(10, 30)
 LATEST_IR_VERSION = 14
@@ -74,12 +76,14 @@ class GraphInput:
 
 @dataclass(frozen=True)
 class File:
-    """`unreadable` names the kinds of tensors that were left out."""
+    """`unreadable` names the kinds of tensors that were left out. gpuq's own files have `example_shapes`."""
 
     opset: int
     inputs: list[GraphInput]
     body: Subgraph
     unreadable: set[str]
+    metadata: dict[str, Any]
+    example_shapes: list[list[int]] | None
 
 
 def parse(path: Path) -> File:
@@ -98,7 +102,34 @@ def parse(path: Path) -> File:
     inputs = [_graph_input(value) for value in model.graph.input if value.name not in weights]
     if not inputs or not body.outputs:
         raise ValueError(f"its graph has no {'outputs' if inputs else 'inputs'}")
-    return File(opset, inputs, body, reader.unreadable)
+    metadata = _metadata(model) | {OUTPUT_NAMES: list(body.outputs)}
+    examples: Any = metadata.pop(EXAMPLE_SHAPES, None)
+    return File(
+        opset, inputs, body, reader.unreadable, metadata, examples if _fit(examples, inputs) else None
+    )
+
+
+def _fit(shapes: Any, inputs: list[GraphInput]) -> bool:
+    """Another tool may have changed the inputs since gpuq wrote the file."""
+    if not isinstance(shapes, list) or len(shapes) != len(inputs):
+        return False
+    return all(
+        isinstance(shape, list)
+        and len(shape) == len(x.shape)
+        and all(type(n) is int and n > 0 for n in shape)
+        for shape, x in zip(shapes, inputs)
+    )
+
+
+def _metadata(model: onnx.ModelProto) -> dict[str, Any]:
+    entries = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}
+    try:
+        own = json.loads(entries.pop(OWN, "{}"))
+    except ValueError:
+        own = None
+    if not isinstance(own, dict):
+        raise ValueError(f"its metadata entry {OWN!r} is not a JSON object")
+    return own | ({FOREIGN: entries} if entries else {})
 
 
 def dtype_of(code: int) -> torch.dtype:

@@ -65,7 +65,7 @@ def quantize_float_constants(graph: Graph, b: OnnxBuilder) -> Graph:
     for node in graph.nodes:
         if node.traits.weighted and b.source_ops[node.name] in _QUANTIZED_ON_LOAD and is_rounded(node):
             source = producers.get(node.reads[0])
-            if source is not None and source.op == "dequantize":
+            if source is not None and source.op == "dequantize" and source.name not in b.kept_apart:
                 node = with_integers(node, source)
         result.nodes.append(node)
     return result
@@ -114,7 +114,7 @@ def note_differences(graph: Graph, b: OnnxBuilder) -> Graph:
             or node.traits.normalizes
             or options.get("numerics") == FLOAT_BIAS
             or any(b.source_ops.get(name) not in ("Relu", "Clip", "Pad") for name in node.fused)
-            or (node.op != "affine" and not _activation_is_redundant(node))
+            or (node.op != "affine" and not activation_is_redundant(node))
         )
         return _FLOAT if in_float else None
 
@@ -125,7 +125,7 @@ def note_differences(graph: Graph, b: OnnxBuilder) -> Graph:
     return graph.with_nodes(map(noted, graph.nodes))
 
 
-def _activation_is_redundant(node: Node) -> bool:
+def activation_is_redundant(node: Node) -> bool:
     """The runtime runs a layer in integers only if its activation clips no more than the result's type."""
     q, activation = node.options["qparams"], node.options.get("activation")
     if node.options.get("clamp") or activation not in CLIP_BOUNDS:

@@ -31,18 +31,28 @@ def translate(file: File) -> Graph:
     sizes = _EXAMPLE_SIZES if any(None in shape[1:] for shape in declared) else _EXAMPLE_SIZES[:1]
     batches = [Batch.FREE] * any(shape[:1] == (None,) for shape in declared)
     batches += [Batch.REPEATED] * (len(declared[0]) > 1) + [Batch.FIXED]
-    errors = {}
-    for size, batch in product(sizes, batches):
+    own = file.example_shapes  # its batch is tried last, since a model may refuse a batch of 1
+    examples = [[[1, *shape[1:]] for shape in own], own] if own else []
+    examples += [[_example(shape, size) for shape in declared] for size in sizes]
+    errors = []
+    for example_shapes, batch in product(examples, batches):
         try:
-            b = _build(file, size, batch)
+            b = _build(file, example_shapes, batch)
         except ValueError as error:
-            errors[size, batch] = error
+            errors.append(error)
             continue
         graph = _with_quantized_inputs(remove_dead(b.graph))
         graph = merge_pairs(graph, b.mergeable, b.kept_apart)
         graph = fold_qdq(runtime.quantize_float_constants(graph, b), float_biases=True)
         return runtime.note_differences(shrink_biases(graph), b)
-    raise errors[sizes[0], Batch.FIXED]
+    raise errors[batches.index(Batch.FIXED)]
+
+
+def _example(declared: tuple[int | None, ...], size: int) -> list[int]:
+    shape = [size if axis else 1 for axis in range(len(declared))]
+    if len(shape) > 3 and not any(declared[1:]):
+        shape[1] = 3  # colours
+    return shape
 
 
 def _refuse_unsupported(file: File) -> None:
@@ -53,12 +63,10 @@ def _refuse_unsupported(file: File) -> None:
         raise ValueError(f"it uses what gpuq does not support: {', '.join(found)}.{hint}")
 
 
-def _build(file: File, size: int, batch: Batch) -> OnnxBuilder:
+def _build(file: File, examples: list[list[int]], batch: Batch) -> OnnxBuilder:
     b, values = OnnxBuilder(file.opset, batch), {}
-    for declared in file.inputs:
-        shape = [n or (size if axis else 1) for axis, n in enumerate(declared.shape)]
-        if len(shape) > 3 and not any(declared.shape[1:]):
-            shape[1] = 3  # colours
+    for declared, given in zip(file.inputs, examples):
+        shape = [n or size for n, size in zip(declared.shape, given)]
         free = [axis for axis, n in enumerate(declared.shape) if axis and n is None]
         if batch is Batch.FREE and declared.shape[:1] == (None,):
             free.insert(0, 0)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuq.graph.ir import Graph
 from gpuq.graph.passes.simplify import simplify
 from gpuq.graph.passes.tables import fuse_tables
+from gpuq.importers.metadata import OUTPUT_NAMES, Imported
 from gpuq.importers.registry import errors_at
 from gpuq.importers.tflite import detection, gather, layers, movement, pointwise, reductions  # noqa: F401
 from gpuq.importers.tflite.builder import RULES, TfliteBuilder
@@ -15,7 +15,7 @@ from gpuq.importers.tflite.dilation import join_dilated_convs
 from gpuq.importers.tflite.file import DTYPES, INDEX_TYPES, File, Operator, parse
 
 
-def read(path: Path) -> Graph:
+def read(path: Path) -> Imported:
     """The file's first subgraph. Several outputs make a tuple, in the file's order."""
     file = join_dilated_convs(parse(path.read_bytes()))
     _check_supported(file)
@@ -28,7 +28,8 @@ def read(path: Path) -> Graph:
             _translate(builder, op)
     outputs = tuple(builder.layout(builder.value(index), nchw=False).name for index in file.outputs)
     builder.graph.outputs = outputs if len(outputs) > 1 else outputs[0]
-    return fuse_tables(simplify(builder.graph), builder.metas)
+    names = [file.tensors[index].name for index in file.outputs]
+    return Imported(fuse_tables(simplify(builder.graph), builder.metas), {OUTPUT_NAMES: names})
 
 
 def _translate(builder: TfliteBuilder, op: Operator) -> None:

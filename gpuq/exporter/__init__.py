@@ -1,0 +1,1 @@
+"""Writes a model as an ONNX file in the QDQ form."""
