@@ -22,8 +22,8 @@ def export_onnx(model: Model, path: str | os.PathLike[str]) -> dict[str, str]:
     """Write a model as an ONNX file in the QDQ form. The file appears whole or not at all.
 
     It returns the layers for which ONNX Runtime may give other bits than gpuq, each with the reason. It warns
-    if int8 layers are among them, unless the model is for TensorRT. One ValueError lists all the layers that
-    cannot be written.
+    if that is more than float rounding, unless the model is for TensorRT. One ValueError lists all the layers
+    that cannot be written.
     """
     check_whole(model)
     path = Path(path)
@@ -32,6 +32,7 @@ def export_onnx(model: Model, path: str | os.PathLike[str]) -> dict[str, str]:
     destination(path)  # before the work
     require("onnx", "onnx", "Writing an ONNX file")
     from gpuq.exporter.file import serialize
+    from gpuq.exporter.runtime import FLOAT_ROUNDING
 
     contents, inexact = serialize(model)
     with replacing(path) as draft:
@@ -39,8 +40,7 @@ def export_onnx(model: Model, path: str | os.PathLike[str]) -> dict[str, str]:
     if sizes := [other.inputs[0].shape[0] for other in model.graph.other_paths]:
         message = f"{path.name!r} refuses batches of {sizes}, for which the source's code takes another path"
         warnings.warn(message, stacklevel=2)
-    int8 = {layer.name for layer in model.layers() if layer.kind == "int8"}
-    found = {name: reason for name, reason in inexact.items() if name in int8}
+    found = {name: reason for name, reason in inexact.items() if reason != FLOAT_ROUNDING}
     if found and model.metadata.get(TARGET) != "tensorrt":
         message = f"ONNX Runtime will not give gpuq's exact bits for {path.name!r}:\n{_by_reason(found)}"
         warnings.warn(message, InexactExportWarning, stacklevel=2)

@@ -16,7 +16,7 @@ from gpuq.ref.conv import FLOAT_BIAS
 
 Values = Mapping[str, Any]
 
-_FLOAT_LAYER = "a float layer, whose last bits differ between runtimes"
+FLOAT_ROUNDING = "it computes in float, and the last bits of that differ between runtimes"
 _PER_CHANNEL = 'the runtime computes scales per channel in float. target="onnxruntime" has none'
 _EPILOGUE = 'the runtime computes what is fused here in float. target="onnxruntime" fuses only what it can'
 _NO_KERNEL = "the runtime has no integer kernel for it, and computes it in float"
@@ -44,7 +44,7 @@ def differences(graph: Graph, values: dict[str, Any], for_tensorrt: bool) -> dic
             if for_tensorrt and node.traits.weighted:
                 reason = _FLOAT_BIAS
         else:
-            reason = _FLOAT_LAYER if layer.kind == "float" and not only_copies else None
+            reason = FLOAT_ROUNDING if layer.kind == "float" and not only_copies else None
         if node.op == "resize" and not _samples_alike(node.options):
             reason = _SAMPLING
         if reason:
@@ -111,7 +111,9 @@ def _integer_difference(node: Node, values: Values) -> str | None:
         return _FLOAT_BIAS
     if node.traits.weighted and not options.get("qparams"):
         is_bare = not (node.residual or options.get("post_affine") or options.get("activation"))
-        return None if node.op == "linear" and is_bare and _has_kernel(node, values) else _SUMS
+        if node.op != "linear" or not _has_kernel(node, values):
+            return _SUMS
+        return None if is_bare else FLOAT_ROUNDING
     if node.traits.has_epilogue and _is_fused(node):
         return _EPILOGUE
     return None if _has_kernel(node, values) else _NO_KERNEL

@@ -138,7 +138,7 @@ def test_what_onnxruntime_has_no_kernel_for_stays_in_float(tmp_path):
 def test_norms_stay_in_float(target, tmp_path):
     def forward(m, x):
         x = F.silu(m.group(m.a(x)))
-        x = F.relu(x + m.instance(m.b(x)))
+        x = x + F.relu(m.instance(m.b(x)))
         return m.d(m.layer(m.c(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2))
 
     norms = {"group": nn.GroupNorm(2, 8), "instance": nn.InstanceNorm2d(8), "layer": nn.LayerNorm(8)}
