@@ -71,15 +71,16 @@ def quantize_model(
         data = Data(calibration, model, "calibration")
         with terminal.progress(progress) as bars:
             reading = bars.add_task("Reading the model", total=None)
+            failure = None
             try:
                 graph, batches, others = _read(model, data)
             except (TypeError, ValueError) as error:
                 if isinstance(model, Model) or isinstance(error, StateError) or runtime is not GPUQ:
                     raise
+                failure = error
+            if failure is not None:  # outside the handler, so that a later error does not drag this one along
                 quantize = partial(_quantize_part, runtime, keep_float, check, device, bars)
-                if (mixed := quantize_parts(model, data, keep_float, check, quantize)) is None:
-                    raise
-                return mixed
+                return quantize_parts(model, data, keep_float, check, quantize, failure)
             bars.remove_task(reading)
             if not _is_quantized(graph):
                 tracked = bars.track(batches, data.total, description="Calibrating")

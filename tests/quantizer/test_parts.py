@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import threading
 from collections import OrderedDict
 from types import SimpleNamespace
 
@@ -172,6 +173,19 @@ def test_a_shape_that_depends_on_values_is_left_to_pytorch():
     model = Net(lambda m, x: m.conv(x)[x[:, 0, 0, 0] > 0], conv=block(3, 4)).eval()
     x = images(8, 3, 6, 6)
     assert 0 < error(quantized(model, x), model, x) < 0.03
+
+
+def test_the_report_says_what_stopped_the_whole_trace():
+    model = Net(lambda m, x: by_sign(m, m.conv(x)), conv=block(3, 4))
+    reason = quantized(model, images(2, 3, 6, 6), check=False).report.left[""]
+    assert "test_parts.py, line" in reason and reason.endswith("depends on the values in a tensor")
+
+
+def test_an_attribute_that_cannot_be_copied_is_named():
+    model = Net(lambda m, x: m.conv(x), conv=block(3, 4))
+    model.conv.runner = SimpleNamespace(lock=threading.Lock())
+    with pytest.raises(TypeError, match=r"its attribute 'conv\.runner'.*set it to None"):
+        quantized(model, images(2, 3, 6, 6))
 
 
 def leaves_features(m, x):

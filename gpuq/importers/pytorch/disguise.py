@@ -56,9 +56,9 @@ def users_of_builtins(run: Callable[[], Any]) -> list[Namespace]:
         if event == "call" and not _is_standard(frame) and not _knows_symbols(frame):
             called[frame.f_code] = frame.f_globals
 
-    # A thread has its own profiler, so the user's is left alone. A failure comes up again in the trace.
+    # A thread has its own profiler, so the user's is left alone.
     with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(note,)) as pool:
-        pool.submit(run)
+        pool.submit(run).result()
     return [
         namespace
         for code, namespace in called.items()

@@ -36,9 +36,26 @@ def eval_copy(model: torch.nn.Module) -> torch.nn.Module:
         for value in vars(module).values()
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
-    model = copy.deepcopy(model, computed)
+    try:
+        model = copy.deepcopy(model, dict(computed))
+    except TypeError as error:
+        raise TypeError(
+            f"model cannot be copied{_uncopyable(model, computed)}: {error}. If an earlier call left that "
+            "behind, set it to None, or load the model afresh"
+        ) from None
     # An exported module has no modes, and raises when asked to change them.
     return model if isinstance(model, fx.GraphModule) and "eval" in vars(model) else model.eval()
+
+
+def _uncopyable(model: torch.nn.Module, copies: dict[int, Any]) -> str:
+    """Names the attribute that holds a lock, an open file or the like."""
+    known = copies | {id(module): module for module in model.modules()}
+    for name, value in _attributes(model).items():
+        try:
+            copy.deepcopy(value, dict(known))
+        except TypeError:
+            return f", because of its attribute {name!r}"
+    return ""
 
 
 @contextmanager

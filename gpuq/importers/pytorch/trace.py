@@ -37,7 +37,7 @@ class Trace:
     def __init__(self, model: torch.nn.Module, example: Batch) -> None:
         self._model, self._device = model, eager.device_of(model)
         self.example = [x.to(self._device) for x in example]
-        self._namespaces = users_of_builtins(partial(eager.results, eager.private_copy(model), self.example))
+        self._namespaces = users_of_builtins(partial(self._run_briefly, eager.private_copy(model)))
         self.graph = self._best()
         infer(self.graph)  # refuses a shape that depends on values
 
@@ -65,6 +65,14 @@ class Trace:
             f"calibration has {guards.describe(self.graph, shapes)}, for which the model's code takes "
             f"another path than for the first batch, {cause}. Quantize it once for each"
         )
+
+    def _run_briefly(self, model: torch.nn.Module) -> None:
+        """On two samples if the model takes that, since the example may be all the calibration data."""
+        rows = self.example[0].shape[:1]
+        try:
+            eager.checked_results(model, [x[:2] if rows == x.shape[:1] != () else x for x in self.example])
+        except ValueError:
+            eager.checked_results(eager.private_copy(self._model), self.example)
 
     def _best(self) -> Graph:
         """The first candidate that gives the model's results. Code may act differently on a symbolic size."""

@@ -2,7 +2,7 @@
 
 from tempfile import TemporaryFile
 
-from torch import nn
+from torch import Tensor, nn
 
 from gpuq.graph.parts import Site, intercept
 from gpuq.importers.pytorch import eager
@@ -11,7 +11,7 @@ from gpuq.quantizer.fallback import MOST_IN_FLOAT, RUINOUS_ERROR
 from gpuq.quantizer.parts.check import Chain
 from gpuq.quantizer.parts.data import Calls, find_reading
 from gpuq.quantizer.parts.report import combined
-from gpuq.quantizer.parts.search import Quantize, Search
+from gpuq.quantizer.parts.search import Quantize, Search, cause_of
 
 
 def quantize_parts(
@@ -20,12 +20,13 @@ def quantize_parts(
     keep: list[str],
     check: bool,
     quantize: Quantize,
-) -> nn.Module | None:
-    """A copy of the model with int8 parts, or None if it does not run on the data or has no part."""
+    failure: Exception,
+) -> nn.Module:
+    """A copy of the model with int8 parts. Raises the whole trace's `failure` if there is none to find."""
     result = eager.eval_copy(model).requires_grad_(False)  # an int8 part takes no gradients
     source = eager.private_copy(result)
     if (reading := find_reading(source, data.signature, data.first)) is None:
-        return None
+        raise failure
     names = [path for path, _ in source.named_modules(remove_duplicate=False)][1:]
     if unknown := [name for name in keep if name not in names]:
         raise ValueError(
@@ -34,10 +35,12 @@ def quantize_parts(
     with TemporaryFile() as file:
         calls = Calls(file, (reading(data.signature, item) for item in data.items()))
         search = Search(source, calls, keep, quantize)
-        search.descend("", "it cannot be traced as a whole")
+        args, kwargs = calls[0]
+        takes_tensors = all(isinstance(x, Tensor) for x in (*args, *kwargs.values()))
+        search.descend("", cause_of(failure) if takes_tensors else "it takes a list or another object")
         _refuse_too_much_float(search)
         if not search.parts:
-            return None
+            raise failure
         errors = _checked(search) if check else {}
     for part in search.parts:
         intercept(result, part.site, part)

@@ -1,5 +1,6 @@
 """Goes down from the whole model to the largest sites that trace, and quantizes each."""
 
+import re
 from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import groupby
@@ -72,9 +73,9 @@ class Search:
         try:
             model = self._quantize(trace.graph, trace.batches(self.calls))
         except (PathError, UnfitError) as error:
-            return _cause(error)
+            return cause_of(error)
         except ValueError as error:
-            self.wrecked[site] = _cause(error)
+            self.wrecked[site] = cause_of(error)
         else:
             self.parts.append(Part(site, model, trace.arguments, trace.result))
         return None
@@ -83,7 +84,7 @@ class Search:
         try:
             return SiteTrace(self.model, site, *self._trials(self.survey.first_call(site)))
         except (TypeError, ValueError) as error:
-            return _cause(error)
+            return cause_of(error)
 
     def _run_trials(self, index: int) -> tuple[list[Call], list[torch.Tensor]]:
         """Two calls that differ, so that nothing left over from an earlier one can pass for a result."""
@@ -94,6 +95,6 @@ class Search:
         return trials, [y for call in trials for y in tensors_in(run(model, call))]
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     """The first sentence. The rest is advice for a model that must be traced whole."""
-    return str(error).partition(". ")[0]
+    return re.split(r"(?<!e\.g)\. ", str(error))[0]
