@@ -12,6 +12,7 @@ from gpuq import terminal
 from gpuq.core.torch_internals import pytree, uncompiled
 from gpuq.graph.capture import Captured
 from gpuq.graph.model import Model
+from gpuq.graph.parts import has_parts
 from gpuq.importers import pytorch
 from gpuq.inference import classes
 from gpuq.inference.comparison import MOST_CHANGED, Change, Comparison, worst_first
@@ -20,6 +21,7 @@ from gpuq.inference.layerwise import LayerPairs, graph_of
 from gpuq.precision import true_float32
 from gpuq.quantizer.arguments import taking
 from gpuq.quantizer.batches import Data
+from gpuq.quantizer.parts.data import find_reading
 
 
 def compare(
@@ -39,14 +41,26 @@ def compare(
     comparer = Comparer(model, reference, class_dim, layers)
     data, total = Data(data, comparer.reference, "data"), Comparison()
     with terminal.progress(progress) as bars:
-        for batch in bars.track(data.batches(), data.total, description="Comparing"):
+        in_parts = has_parts(comparer.model)
+        batches = _whole_calls(comparer.reference, data) if in_parts else data.batches()
+        for batch in bars.track(batches, data.total, description="Comparing"):
             inputs = list(batch.values())
             names = range(total.inputs, total.inputs + _rows(inputs))
             comparer.reference = taking(comparer.reference, list(batch))
+            comparer.model = taking(comparer.model, list(batch)) if in_parts else comparer.model
             total += comparer.measure(inputs, names, *comparer.results(inputs))
     if not total.inputs:
         raise ValueError("data holds no inputs")
     return total
+
+
+def _whole_calls(reference: torch.nn.Module, data: Data) -> Iterator[dict[str, Any]]:
+    """A model in parts takes whatever its source does, such as lists of images."""
+    if (reading := find_reading(reference, data.signature, data.first)) is None:
+        raise ValueError(f"the reference does not run on {data.first.where}")
+    for item in data.items():
+        args, kwargs = reading(data.signature, item)
+        yield dict(zip(data.signature.required, args)) | kwargs
 
 
 class Comparer:
@@ -137,7 +151,8 @@ def _device(model: torch.nn.Module) -> torch.device:
 
 
 def _rows(inputs: Sequence[Any]) -> int:
-    return len(inputs[0]) if isinstance(inputs[0], list) or inputs[0].dim() else 1
+    first = inputs[0] if isinstance(inputs[0], list) else pytree.tree_leaves(inputs)[0]
+    return len(first) if isinstance(first, list) or getattr(first, "ndim", 0) else 1
 
 
 def _call(model: torch.nn.Module, inputs: Sequence[Any]) -> Any:

@@ -141,6 +141,22 @@ def test_the_original_is_untouched_and_the_result_is_no_file(detector, result, t
         quantized(result, [pictures(2)])
 
 
+def test_compare_takes_lists_of_images_and_optional_inputs():
+    class Each(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = block(3, 4)
+
+        def forward(self, pictures, unused=None, gain=None):
+            return [{"scores": self.conv(x[None]) * (1 if gain is None else gain)} for x in pictures]
+
+    model = Each().eval()
+    result = quantized(model, [pictures(3)], check=False)
+    for data in ([(pictures(3), [{}] * 3)], [{"pictures": pictures(3), "gain": torch.tensor(2.0)}]):
+        comparison = gpuq.compare(result, model, data, progress=False)
+        assert comparison.inputs == 3 and 0 < comparison.outputs["scores"].error < 0.05
+
+
 def test_keep_float_names_parts_and_their_layers(detector):
     report = quantized(
         detector, [pictures(2)], keep_float=["classifier", "backbone.fine"], check=False
