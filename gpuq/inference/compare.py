@@ -152,7 +152,7 @@ def _device(model: torch.nn.Module) -> torch.device:
 
 def _rows(inputs: Sequence[Any]) -> int:
     first = inputs[0] if isinstance(inputs[0], list) else pytree.tree_leaves(inputs)[0]
-    return len(first) if isinstance(first, list) or getattr(first, "ndim", 0) else 1
+    return len(first) if isinstance(first, list) or getattr(first, "shape", None) else 1
 
 
 def _call(model: torch.nn.Module, inputs: Sequence[Any]) -> Any:

@@ -65,8 +65,8 @@ def quantize_model(
     model = _unwrapped(model)
     device = model.device if isinstance(model, Model) else pytorch.device_of(model)
     keep_float = [keep_float] if isinstance(keep_float, str) else list(keep_float)
-    if others := [type(name).__name__ for name in keep_float if not isinstance(name, str)]:
-        raise TypeError(f"keep_float must hold names, as in named_modules(), got {others[0]}")
+    if kinds := [type(name).__name__ for name in keep_float if not isinstance(name, str)]:
+        raise TypeError(f"keep_float must hold names, as in named_modules(), got {kinds[0]}")
     with torch.inference_mode(False), torch.no_grad(), true_float32():
         data = Data(calibration, model, "calibration")
         with terminal.progress(progress) as bars:

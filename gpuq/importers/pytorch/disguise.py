@@ -38,7 +38,7 @@ def plain_sizes(namespaces: list[Namespace]) -> Iterator[None]:
     """`namespaces` are from `users_of_builtins`."""
     with ExitStack() as stack:
         for kind in _PLAIN:
-            methods = {name: _deciding(getattr(kind, name)) for name in _COMPARISONS}
+            methods: dict[str, Any] = {name: _deciding(getattr(kind, name)) for name in _COMPARISONS}
             methods |= {name: _as_text(getattr(kind, name), name) for name in ("__repr__", "__format__")}
             stack.enter_context(patch.multiple(kind, __getattribute__=_attribute, **methods))
         for namespace in namespaces:

@@ -32,7 +32,7 @@ class PartsReport(Report):
 
 
 def combined(search: Search, chain_errors: dict[str, float]) -> PartsReport:
-    survey, layers, errors = search.survey, list[Layer](), {}
+    survey, layers, errors = search.survey, list[Layer](), dict[str, float]()
     part_errors, fallback_layers = dict(chain_errors), list[str]()
     reports: dict[str, Any] = {str(part.site): part.model.report for part in search.parts}
     for part, report in zip(search.parts, reports.values()):

@@ -126,7 +126,8 @@ class _Flat(nn.Module):
 
     def forward(self, *input: torch.Tensor) -> list[torch.Tensor]:
         args, kwargs = self._arguments.fill(input)
-        site = self.get_submodule(self._path) if self._path else nn.Sequential(*self._modules.values())
+        layers: Any = self._modules.values()  # `children` would skip a layer that is used twice
+        site = self.get_submodule(self._path) if self._path else nn.Sequential(*layers)
         form, tensors = Form.split(site(*args, **kwargs))
         if form != self._result:
             raise UnfitError("it returns a size or a number that it computes")
