@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from math import prod
+from math import ceil, lcm, prod
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
@@ -32,6 +32,13 @@ class Resizable(NamedTuple):
     outputs: int = 1
     reach: int = 0
     periodic: bool = True
+
+    def then(self, other: "Resizable") -> "Resizable":
+        """Of this op followed by another."""
+        common = lcm(self.outputs, other.inputs)
+        first, second = common // self.outputs, common // other.inputs
+        reach = ceil(self.reach / first) + ceil(other.reach / second)
+        return Resizable(first * self.inputs, second * other.outputs, reach, self.periodic and other.periodic)
 
 
 class Tunable(Protocol):

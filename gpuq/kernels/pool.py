@@ -48,7 +48,7 @@ def pool_windows(
 ) -> None:
     """`counted` is the (start, stop) on each axis of what an average counts, or None for adaptive windows."""
     wait_for_inputs()
-    tile, channel = _tile(P)
+    tile, channel = pool_tile(P)
     pixel = (tile * P.block_m + tl.arange(0, P.block_m))[:, None]
     live = (pixel < pixels) & (channel < P.channels)
     image, coordinates = unravel(pixel, out_size)
@@ -102,20 +102,34 @@ def pool_windows(
 def pool_images(x: tl.tensor, out: tl.tensor, params: Parameters, count: tl.tensor, P: tl.constexpr) -> None:
     """The average of all `count` pixels of each image. Integer sums may be taken in any order."""
     wait_for_inputs()
-    image, channel = _tile(P)
-    values = _read_params(params, channel, P)
+    image, channel = pool_tile(P)
     total = tl.zeros((P.block_m, P.block_n), P.sum_type)
     for first in range(0, count, P.block_m):
         pixel = (first + tl.arange(0, P.block_m))[:, None]
         mask = (pixel < count) & (channel < P.channels)
         total += tl.load(x + (image * count + pixel) * P.x_pitch + channel, mask, other=0).to(tl.int32)
+    store_mean(total, count, out, params, image, channel, P)
+
+
+@triton.jit
+def store_mean(
+    total: tl.tensor,
+    count: tl.tensor,
+    out: tl.tensor,
+    params: Parameters,
+    image: tl.tensor,
+    channel: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """The rows of `total` add up to the sum of an image's `count` stored integers."""
+    values = _read_params(params, channel, P)
     centered = tl.sum(total, 0)[None, :] - count.to(P.sum_type) * values.x_zero_point
     result = (_average(centered, count, values, P) - P.lift).to(out.dtype.element_ty)
     tl.store(out + image * P.out_pitch + channel, result, channel < P.channels)
 
 
 @triton.jit
-def _tile(P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def pool_tile(P: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     channel_tiles: tl.constexpr = (P.channels + P.block_n - 1) // P.block_n
     channel = (tl.program_id(0) % channel_tiles * P.block_n + tl.arange(0, P.block_n))[None, :]
     return (tl.program_id(0) // channel_tiles).to(P.index_type), channel

@@ -5,9 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from gpuq.kernels import INTERPRETED
 from gpuq.kernels.arithmetic import at_least, clip, divide, fma, round_whole, saturate
 from gpuq.ref import epilogue as reference
 
+_INTERPRETED = tl.constexpr(INTERPRETED)
 # Adding it to a small float rounds that to a whole number, ties to even, and leaves it in the low bits.
 _ROUNDER, _ROUNDER_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 
@@ -172,10 +174,13 @@ def add_bytes(data: tl.tensor, start: tl.tensor, like: tl.tensor) -> tl.tensor:
 
     The int32 `like` is not read. It makes Triton bring the bytes to its layout, and not the sums.
     """
-    code: tl.constexpr = _UNPACKS[1 * (data.dtype == tl.uint8)]
-    return tl.inline_asm_elementwise(
-        code, "=r,=r,=r,=r,r,r,r,r,r,r,r,r,r", [data, start, like], tl.int32, True, 4
-    )
+    if _INTERPRETED:
+        return start + data.to(tl.int32)
+    else:
+        code: tl.constexpr = _UNPACKS[1 * (data.dtype == tl.uint8)]
+        return tl.inline_asm_elementwise(
+            code, "=r,=r,=r,=r,r,r,r,r,r,r,r,r,r", [data, start, like], tl.int32, True, 4
+        )
 
 
 @triton.jit

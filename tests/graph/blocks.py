@@ -75,6 +75,34 @@ def table(seed):
     return net.finish(net.graph.add("lookup", y, net.constant((256,), net.qparams())))
 
 
+def pooled_stem(seed):
+    """Any image size, first layer and pool that one launch can run."""
+    pick = random.Random(seed).choice
+    net = network(seed, pick((1, 3, 4)), size=pick((9, 12, 22, 27)))
+    channels, (kernel, stride) = pick((24, 64, 80)), pick(((7, 2), (3, 2), (3, 1), (5, 3), (7, 4)))
+    y = net.qparams(pick((1, channels)))
+    x = net.conv(net.x, channels, kernel, stride=stride, activation=pick((None, "relu", "relu6")), qparams=y)
+    padding = [(pick((0, 1)), pick((0, 1))) for _ in range(2)]
+    window = {
+        "kernel_size": 3 - (seed % 3 == 2),
+        "stride": 2,
+        "padding": padding,
+        "ceil_mode": pick((False, True)),
+    }
+    net.graph.add("max_pool", x, **window, name="pool")
+    return net.finish("pool")
+
+
+def averaged(seed):
+    """A depthwise layer, perhaps an imported file's table, and the mean of each image."""
+    pick = random.Random(seed).choice
+    channels = pick((24, 48, 80))
+    net = network(seed, channels, size=pick((5, 10, 19)))
+    x = net.conv(net.x, channels, pick((3, 5)), groups=channels, stride=pick((1, 2)), qparams=net.qparams())
+    x = net.graph.add("lookup", x, net.constant((256,), net.qparams())) if seed % 2 else x
+    return net.finish([x, net.op("mean", x, dims=(2, 3), keepdim=True)])
+
+
 def stem(seed):
     """The image has a scale for each channel, which the staging applies."""
     net = network(seed, 3, dtype=torch.int8, numerics="onnx")

@@ -77,17 +77,17 @@ def test_a_model_is_counted_at_another_shape(layers, capsys):
 
 
 def test_each_layer_is_described(layers):
-    first, pool, last, to_nchw = layers
-    assert [layer.kind for layer in layers] == ["first", None, "dense", None]
+    first, _, last, to_nchw = layers
+    assert [layer.kind for layer in layers] == ["first", "dense", "dense", None]
     assert last.name == "3x3 + 1x1"
     assert (to_nchw.op, to_nchw.kernels, to_nchw.traffic) == ("copy", [], 2 * 256 * 64 * 56 * 56)
     assert {layer.kernels[-1].tensor_core for layer in (first, last)} == {"IGMMA"}
-    assert pool.kernels[0].tensor_core is None
+    assert first.kernels[0].tensor_core is None
     assert sorted(last.kernels[0].tile_loads.values()) == [8, 16, 16, 16]  # residual, input and two weights
     assert last.traffic == 3 * 256 * 64 * 56 * 56 + 10 * 64 * 64 + 2 * 4 * 64
     assert last.floor_seconds == pytest.approx(last.traffic / 3.0e12)
     assert first.operations == 2 * 256 * 64 * 112 * 112 * 3 * 49
-    assert first.traffic > 256 * (2 * 3 * 224 * 224 + 64 * 112 * 112) * 1.2  # its input is staged
+    assert first.traffic > 256 * (2 * 3 * 224 * 224 + 64 * 56 * 56) * 1.2  # its input is staged
 
 
 def test_names_from_a_file_stay_text(layers, capsys):

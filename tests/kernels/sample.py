@@ -59,7 +59,8 @@ def calls(device, capability):
     yield partial(gpuq.cat, [x, image(2, 16, 9, 9), image(2, 16, 9, 9, qparams=y)], 1, qparams=y)
     yield partial(gpuq.affine, x, torch.ones(64, device=device), qparams=y, activation="hardswish")
     yield partial(gpuq.lookup, x, random_q((256,), device=device))
-    for block in (partial(blocks.bottleneck, shortcut=True), blocks.inverted_residual, blocks.squeeze_excite):
+    chains = partial(blocks.bottleneck, shortcut=True), blocks.inverted_residual
+    for block in (*chains, blocks.squeeze_excite, blocks.pooled_stem):
         graph = block(1)
         yield partial(fused, Model(graph).to(device), example(graph, device=device))
     yield from sample_more.calls(device)

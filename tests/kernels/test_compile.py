@@ -84,7 +84,7 @@ def test_every_kernel_compiles(capability):
         assert kernel["shared"] <= gpus.typical(f"sm{capability}").shared_memory, kernel
         if capability < 90:
             assert kernel["early"] is None, kernel
-        elif kernel["name"].startswith("conv_gemm") or "chain" in kernel["name"]:
+        elif re.search("conv_gemm|chain|conv_max_pool", kernel["name"]):
             assert kernel["early"] == ["prefetch.global.L2"], kernel
         else:
             assert not kernel["early"], kernel

@@ -2,20 +2,24 @@
 
 import random
 import re
+from dataclasses import replace
 
 import pytest
 
-from gpuq import gpus, launch
+from gpuq import Config, gpus, launch
 from gpuq.graph.model import Model
 from gpuq.inspection.planning import planned_calls
+from gpuq.ops.conv.choices import kernel_for
 from gpuq.ops.conv.fused import Fused
 from gpuq.runtime.probe import Probe
 from tests.graph import odd_blocks
 from tests.graph.blocks import (
+    averaged,
     bottleneck,
     eager_fusion,
     inverted_residual,
     network,
+    pooled_stem,
     squeeze_excite,
     stem,
     table,
@@ -41,6 +45,8 @@ BLOCKS = {
     "squeeze-excite": (squeeze_excite, ["gated"]),
     "table": (table, ["then-lookup"]),
     "stem": (stem, []),
+    "pooled stem": (pooled_stem, ["max-pool"]),
+    "averaged": (averaged, ["mean-pool"]),
 }
 
 
@@ -69,12 +75,12 @@ def test_an_odd_block_gives_the_reference_bits(eager, build):
 
 
 @pytest.mark.parametrize("seed", range(4, 8))
-@pytest.mark.parametrize("name", ["bottleneck", "shortcut", "inverted residual"])
-def test_any_candidate_of_a_chain_gives_the_reference_bits(eager, name, seed):
+@pytest.mark.parametrize("name", ["bottleneck", "shortcut", "inverted residual", "pooled stem", "averaged"])
+def test_any_candidate_of_a_fused_kernel_gives_the_reference_bits(eager, name, seed):
     model, gpu = Model(BLOCKS[name][0](seed)).to(DEVICE), present_gpu()
     call = max(fused_calls(model, 3, gpu), key=lambda call: len(call.layers[0].links))
     config = random.Random(seed).choice(call.plan.spec.tunables()[0].candidates(gpu))
-    assert "chain" in config.kernel
+    assert re.search("chain|pool|mean", config.kernel)
     assert Probe(call.call, model.device).fault(launch.backend_for(model.device), [config]) is None
 
 
@@ -88,6 +94,24 @@ def test_any_graph_gives_the_reference_bits_with_all_that_can_fuse(eager, seed):
             values.append(net.conv(values[-1], net.random.choice((16, 24, 40))))
     graph = net.finish([values[-1], net.random.choice(values[1:])])
     assert_kernel_matches(Model(graph).to(DEVICE), example(graph, device=DEVICE))
+
+
+def test_a_persistent_block_gates_each_of_its_tiles(eager):
+    model, gpu = Model(squeeze_excite(0)).to(DEVICE), replace(present_gpu(), processors=1)
+    (call,) = (call for call in fused_calls(model, 40, gpu) if call.layers[0].gated)
+    config = Config("gemm", 64, 32, 32, stages=2, persistent=True)
+    kernel = kernel_for(call.layers[0], config, gpu)
+    assert kernel.row_tiles > kernel.blocks_per_column
+    assert Probe(call.call, model.device).fault(launch.backend_for(model.device), [config], gpu) is None
+
+
+@pytest.mark.parametrize("options", [{"activation": "silu"}, {"post_affine": (-1.0, 0.0)}], ids=str)
+def test_sums_are_not_pooled_if_the_epilogue_changes_their_order(eager, options):
+    net = network(0, 3, numerics="onnx")
+    graph = net.finish(net.graph.add("max_pool", net.conv(net.x, 16, 3, **options), kernel_size=2))
+    model = Model(graph).to(DEVICE)
+    assert not any(call.layers[0].pool for call in fused_calls(model, 2, present_gpu()))
+    assert_kernel_matches(model, example(graph, device=DEVICE))
 
 
 def test_a_result_that_is_needed_before_the_chain_would_end_is_not_fused(eager):

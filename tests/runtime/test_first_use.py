@@ -13,7 +13,7 @@ from triton.runtime.errors import PTXASError
 import gpuq
 from gpuq import Config, QParams, QTensor, gpus, launch
 from gpuq.graph.model import Model
-from gpuq.kernels.pool import _tile
+from gpuq.kernels.pool import pool_tile
 from gpuq.kernels.window import corner_of, locate, tap_shifts, unravel
 from gpuq.packing import Derived
 from gpuq.runtime import compiler
@@ -90,7 +90,7 @@ def pool_windows(
     UNROLL: tl.constexpr,
 ):
     """The max pool of 0.1.0, which Triton 3.6 and 3.8 miscompile."""
-    tile, channel = _tile(P)
+    tile, channel = pool_tile(P)
     pixel = (tile * P.block_m + tl.arange(0, P.block_m))[:, None]
     live = (pixel < pixels) & (channel < P.channels)
     image, coordinates = unravel(pixel, out_size)

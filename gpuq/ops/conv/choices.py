@@ -16,6 +16,7 @@ from gpuq.ops.conv.float_gemm import FloatGemm
 from gpuq.ops.conv.gemm import Gemm, PersistentGemm
 from gpuq.ops.conv.kernel import LOAD_LATENCY_SECONDS, Kernel
 from gpuq.ops.conv.layer import Layer
+from gpuq.ops.conv.pooled import ConvMaxPool, DepthwiseMean
 from gpuq.ops.conv.tma import Tma
 from gpuq.runtime.launches import cdiv, power_of_two
 
@@ -27,6 +28,8 @@ KERNELS: dict[str, type[Kernel]] = {
     "depthwise": Depthwise,
     "chain": DenseChain,
     "depthwise_chain": DepthwiseChain,
+    "conv_max_pool": ConvMaxPool,
+    "depthwise_mean": DepthwiseMean,
 }
 # In a tuning table: the ops of this fused layer were faster in a launch each.
 SEPARATE = Config("separate", 1, 1, 1, 1, 1)
@@ -62,6 +65,8 @@ class Choices:
             return "its sizes must be positive integers"
         if config.kernel not in KERNELS:
             return f"this layer runs on {'depthwise' if self.layer.depthwise else 'gemm or tma'}"
+        if KERNELS[config.kernel].pool != self.layer.pool:
+            return "this kernel and this layer do not end in the same pool"
         too_large = max(sizes) > 512 or config.block_n > 256 or config.warps > 16
         if too_large or any(n != power_of_two(n) for n in sizes):
             return "its tile and warps must be powers of two, up to 512x256x512 and 16"
@@ -73,7 +78,8 @@ class Choices:
 
     def candidates(self, gpu: Gpu) -> list[Config]:
         """The legal configurations that are worth ranking."""
-        kinds = [kind for kind in KERNELS.values() if kind.runs_chains == bool(self.layer.links)]
+        form = (bool(self.layer.links), self.layer.pool)
+        kinds = [kind for kind in KERNELS.values() if (kind.runs_chains, kind.pool) == form]
         offered = (config for kind in kinds for config in kind.candidates(self.layer, gpu))
         legal = [kernel_for(self.layer, c, gpu) for c in offered if self.objection(c, gpu) is None]
         fitting = [kernel for kernel in legal if kernel.registers <= MOST_REGISTERS]
@@ -83,13 +89,14 @@ class Choices:
         return _ranked(Choices(self.layer.typical()), gpu)
 
     def idles_the_card(self, gpu: Gpu) -> bool:
-        """Whether a chain's tiles, which hold all channels, leave idle what a plain layer would fill."""
+        """Whether a fused layer's larger tiles leave idle what the plain layer would fill."""
 
         def fills(layer: Layer) -> bool:
             return any(kernel_for(layer, c, gpu).fills_the_card for c in Choices(layer).ranked(gpu)[:1])
 
         layer = self.layer
-        return bool(layer.links) and not fills(layer) and fills(replace(layer, links=(), stored=True))
+        plain = replace(layer, links=(), pool=None, windows=None, stored=True)
+        return layer != plain and not fills(layer) and fills(plain)
 
     def seconds(self, config: Config, gpu: Gpu) -> float:
         kernel = kernel_for(self.layer, config, gpu)
@@ -122,7 +129,7 @@ def _ranked(choices: Choices, gpu: Gpu) -> tuple[Config, ...]:
     return tuple(sorted(choices.candidates(gpu), key=rank))
 
 
-def _traffic(layer: Layer, config: Config) -> int:
+def _traffic(layer: Layer, config: Config) -> float:
     """Bytes to and from memory, if L2 serves all reuse."""
     read = min(prod(layer.in_size), prod(layer.out_size) * layer.slide.taps)
     partial_sums = 8 * config.split_k * (config.split_k > 1)
@@ -132,8 +139,8 @@ def _traffic(layer: Layer, config: Config) -> int:
     )
 
 
-def _own_traffic(layer: Layer) -> int:
+def _own_traffic(layer: Layer) -> float:
     """All but that of its input."""
-    per_output = layer.bytes_per_output
+    per_output = layer.bytes_per_output + (layer.pool == "max") / 4
     shortcut = layer.shortcut.k * (layer.pixels + layer.channels) if layer.shortcut else 0
     return layer.channels * (layer.k + layer.pixels * per_output) + shortcut

@@ -50,6 +50,7 @@ class Roles(NamedTuple):
     before: int | None
     shortcut: int | None
     after: int | None
+    pool: int | None
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class Fused(Op, internal=True):
     def stages(self) -> list[Stage]:
         stages = []
         for roles in self.options.stages:
-            conv, before, shortcut, after = (
+            conv, before, shortcut, after, pool = (
                 None if index is None else self.members[index] for index in roles
             )
             last = self.options.members[roles.conv if roles.after is None else roles.after]
@@ -124,13 +125,14 @@ class Fused(Op, internal=True):
             )
             comes_first = not hasattr(after, "a") or after.a.slot // SLOTS == own  # type: ignore[union-attr]
             out = None if last.out is None else self.forms[last.out]
-            stages.append(Stage(conv, out, before, shortcut, after, comes_first))  # type: ignore[arg-type]
+            stages.append(Stage(conv, out, before, shortcut, after, pool, comes_first))  # type: ignore[arg-type]
         return stages
 
     @cached_property
     def layers(self) -> list[Layer]:
         head, *links = (
-            stage.layer(stage.out is not None or stage is self.stages[-1]) for stage in self.stages
+            stage.layer(stage.out is not None or (stage is self.stages[-1] and stage.pool is None))
+            for stage in self.stages
         )
         return [replace(head, links=tuple(links))]
 
@@ -147,10 +149,13 @@ class Fused(Op, internal=True):
 
     def overwritable(self) -> tuple[int, ...]:
         last = self.stages[-1]
-        return () if last.shortcut or last.residual is None else (last.residual.slot // SLOTS,)
+        return () if last.pool or last.shortcut or last.residual is None else (last.residual.slot // SLOTS,)
 
     def resizable(self) -> dict[int, Resizable]:
-        return self.stages[0].conv.resizable()
+        axes, pool = self.stages[0].conv.resizable(), self.stages[-1].pool
+        return (
+            axes if pool is None else {axis: axes[axis].then(rule) for axis, rule in pool.resizable().items()}
+        )
 
     def followers(self) -> dict[int, tuple[int, ...]]:
         found = dict.fromkeys(self.written(), (1,) * len(self.shape))

@@ -16,7 +16,7 @@ from gpuq.ops.binary import Mul
 from gpuq.ops.conv.choices import LAUNCH_SECONDS, SEPARATE, Choices
 from gpuq.ops.conv.fused import Fused, Member, Roles, Source
 from gpuq.ops.conv.layer import nearest_batch
-from gpuq.ops.conv.neighbours import can_be_shortcut, can_follow, can_precede
+from gpuq.ops.conv.neighbours import can_be_shortcut, can_follow, can_pool, can_precede
 from gpuq.ops.conv.spec import Conv
 from gpuq.ops.conv.staging import image_first
 from gpuq.ops.lookup import Lookup
@@ -37,10 +37,15 @@ class _Unit:
     before: KernelStep | None = None
     shortcut: KernelStep | None = None
     after: KernelStep | None = None
+    pool: KernelStep | None = None
 
     @property
     def steps(self) -> list[KernelStep]:
-        return [step for step in (self.before, self.shortcut, self.conv, self.after) if step is not None]
+        return [
+            step
+            for step in (self.before, self.shortcut, self.conv, self.after, self.pool)
+            if step is not None
+        ]
 
     @property
     def first(self) -> KernelStep:
@@ -50,10 +55,12 @@ class _Unit:
     def forms(self) -> Iterator["_Unit"]:
         """With each of the others, and without, in an order that breaks ties alike in every process."""
         has_residual = self.conv.call.spec.residual is not None  # type: ignore[attr-defined]
-        optional = (dict.fromkeys((None, step)) for step in (self.before, self.shortcut, self.after))
-        for before, shortcut, after in product(*optional):
-            if shortcut is None or after or has_residual:
-                yield _Unit(self.conv, before, shortcut, after)
+        optional = (
+            dict.fromkeys((None, step)) for step in (self.before, self.shortcut, self.after, self.pool)
+        )
+        for before, shortcut, after, pool in product(*optional):
+            if (shortcut is None or after or has_residual) and (pool is None or after is self.after):
+                yield _Unit(self.conv, before, shortcut, after, pool)
 
 
 class _Best(NamedTuple):
@@ -142,7 +149,7 @@ class _Dataflow:
         units = {step: _Unit(step) for step in self.kernels if step.call.op is Conv}
         for step in self.kernels:
             spec, producers = step.call.spec, [*map(self.sole_producer, step.call.operands)]
-            free = [p for p in producers if p in units and units[p].after is None]
+            free = [p for p in producers if p in units and units[p].steps[-1] is p]
             if isinstance(spec, Conv):
                 x, residual = producers[:2]
                 before = x if x and can_precede(x.call.spec, spec) else None
@@ -157,7 +164,22 @@ class _Dataflow:
                     shortcut = next((p for p in others if _is_shortcut(units[p])), units[main].shortcut)
                     units[main] = replace(units[main], after=step, shortcut=shortcut)
                     units.pop(shortcut, None)  # type: ignore[arg-type]
-        return sorted(units.values(), key=lambda unit: self.order[unit.steps[-1]])
+        return sorted(map(self._with_pool, units.values()), key=lambda unit: self.order[unit.steps[-1]])
+
+    def _with_pool(self, unit: _Unit) -> _Unit:
+        """Only the first step that reads its result can be one, since the others then run after both."""
+        last = unit.steps[-1]
+        buffer = self.trace.buffer(last.call.out)
+        pool = next((user for user in self.users[buffer] if self.order[user] > self.order[last]), None)
+        if not isinstance(pool, KernelStep) or self.producer(pool.call.operands[0]) is not last:
+            return unit
+        is_alone = unit.after is None and self.sole_producer(pool.call.operands[0]) is last
+        fits = can_pool(pool.call.spec, unit.conv.call.spec, is_alone)
+        return (
+            replace(unit, pool=pool)
+            if fits and data_of(pool.call.operands[0]).dtype == last.call.out.dtype
+            else unit
+        )
 
     def _input_time(self, step: KernelStep) -> int:
         return self.order.get(self.producer(step.call.operands[0]), -1)
@@ -167,7 +189,7 @@ class _Dataflow:
         if len(units) == 1:
             yield from ([form] for form in units[0].forms())
             return
-        if not all(unit.conv.call.spec.layers[0].ends_in_bytes for unit in units):  # type: ignore[attr-defined]
+        if any(unit.pool or not unit.conv.call.spec.layers[0].ends_in_bytes for unit in units):  # type: ignore[attr-defined]
             return
         members = {step for unit in units for step in unit.steps}
         end = max(map(self.order.__getitem__, members))
@@ -224,7 +246,9 @@ class _Dataflow:
             out = added(call.out) if is_shared and step is not steps[-1] else None
             members.append(Member(call.op, call.options, sources, y, out))
         numbers: dict[Any, Any] = {step: index for index, step in enumerate(steps)}
-        roles = [Roles(numbers[u.conv], *map(numbers.get, (u.before, u.shortcut, u.after))) for u in units]
+        roles = [
+            Roles(numbers[u.conv], *map(numbers.get, (u.before, u.shortcut, u.after, u.pool))) for u in units
+        ]
         options = Fused.Options(tuple(members), tuple(roles))
         call = Call(Fused, tuple(operands), None, options, steps[-1].call.out)
         return KernelStep(tuple(dict.fromkeys(name for step in steps for name in step.names)), call)

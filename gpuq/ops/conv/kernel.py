@@ -11,6 +11,7 @@ from gpuq.gpus import Gpu
 from gpuq.kernels.epilogue import Epilogue, EpilogueArgs
 from gpuq.kernels.gate import Gate
 from gpuq.ops.conv.layer import Layer
+from gpuq.ops.pool.spec import Pool
 from gpuq.runtime.launches import cdiv
 from gpuq.runtime.plan import Builder
 
@@ -40,12 +41,14 @@ class Tensors:
     shortcut: "Tensors | None" = None
     gate: Gate | None = None
     links: tuple["Tensors", ...] = ()
+    pool: Pool | None = None
+    pooled: Operand | None = None  # its result
 
     @property
     def pointers(self) -> list[Operand | None]:
         """All that are addressed by pixel."""
         others = [pointer for each in (self.shortcut, *self.links) if each for pointer in each.pointers]
-        return [self.x, self.args.out, self.args.residual, *others]
+        return [self.x, self.args.out, self.args.residual, self.pooled, *others]
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Kernel(ABC):
     gpu: Gpu
 
     runs_chains: ClassVar[bool] = False
+    pool: ClassVar[str | None] = None  # the one that it runs after the layer
     reads_floats: ClassVar[bool] = False  # a float input then needs no staging
 
     @classmethod

@@ -48,6 +48,14 @@ class Geometry(NamedTuple):
     input_dilation: tuple[int, ...]
 
 
+class PoolWindows(NamedTuple):
+    """Of a max pool with a stride of 2."""
+
+    overlap: int  # 1 for 3x3, and 0 for 2x2
+    before: tuple[int, ...]  # padding
+    size: tuple[int, ...]  # of the result
+
+
 @dataclass(frozen=True)
 class Arrangement:
     """How a weight is rearranged for a layer."""
@@ -98,7 +106,9 @@ class Layer:
     shortcut: "Layer | None" = None  # the layer that gives its residual
     follower: str | None = None  # "lookup", or the numerics of an add
     links: tuple["Layer", ...] = ()  # the 1x1 layers after it
-    stored: bool = True  # False if only the next link reads its result
+    pool: str | None = None  # the "max" of windows of its result, or the "mean" of each image
+    windows: PoolWindows | None = None
+    stored: bool = True  # False if only the next link or the pool reads its result
 
     @cached_property
     def slide(self) -> Slide:
@@ -174,6 +184,7 @@ class Layer:
             "gated": self.gated,
             f"then-{self.follower}": self.follower is not None,
             f"shortcut({self.shortcut and self.shortcut.key})": self.shortcut is not None,
+            f"{self.pool}-pool{self.windows.overlap + 2 if self.windows else ''}": self.pool is not None,
             "kept": not self.stored,
             **{f"link{index}({link.key})": True for index, link in enumerate(self.links)},
         }

@@ -11,6 +11,7 @@ from gpuq.ops.conv.spec import Conv
 from gpuq.ops.conv.staging import image_first
 from gpuq.ops.convert import Quantize
 from gpuq.ops.lookup import Lookup
+from gpuq.ops.pool.spec import MaxPool, Pool
 
 
 def can_precede(spec: Any, conv: Conv) -> bool:
@@ -50,6 +51,25 @@ def can_follow(spec: Any) -> bool:
     terms: tuple[Operand, ...] = (spec.a, spec.b)
     whole = all(term.shape == spec.shape and term.dtype == spec.dtype for term in terms)
     return whole and all(p.constants and p.axis is None for p in (spec.y, *(term.params for term in terms)))
+
+
+def can_pool(spec: Any, conv: Any, is_alone: bool) -> bool:
+    """`is_alone` says that the pool reads the conv's own result, and that nothing else does."""
+    (layer,) = conv.layers
+    if not isinstance(spec, MaxPool):
+        return isinstance(spec, Pool) and spec.averages_images and layer.depthwise
+    keeps_order = not conv.finish.curved and conv.residual is None
+    return is_alone and keeps_order and layer.staging == "space_to_depth" and _halves(spec)
+
+
+def _halves(pool: MaxPool) -> bool:
+    """With windows of 2x2 or 3x3, each of which meets the image."""
+    kernel, stride, dilation, padding = pool.window
+    sides = zip(padding, pool.x.shape[2:], pool.shape[2:])
+    inside = all(
+        before <= 1 and 2 * (outputs - 1) - before < inputs for (before, _), inputs, outputs in sides
+    )
+    return kernel in ((2, 2), (3, 3)) and stride == (2, 2) and dilation == (1, 1) and inside
 
 
 def can_be_shortcut(spec: Any) -> bool:

@@ -26,17 +26,21 @@ def add_stages(stages: Sequence[Stage], layers: Sequence[Layer], out: Operand, b
         else stage.residual and as_pixel_rows(builder, stage.conv.as_image(stage.residual))
         for stage in stages
     ]
+    pool = stages[-1].pool
     with ExitStack() as copies:
+        pooled = pool and copies.enter_context(pixel_rows_output(builder, out))
         outs = [
             result and copies.enter_context(pixel_rows_output(builder, stage.conv.as_image(result)))
-            for stage, result in zip(stages, [*(stage.out for stage in stages[:-1]), out])
+            for stage, result in zip(
+                stages, [*(stage.out for stage in stages[:-1]), stages[-1].out if pool else out]
+            )
         ]
         for layer, config in zip(layers, builder.configs, strict=True):
             head, *links = (
                 _tensors(*each, builder) for each in zip(stages, (layer, *layer.links), outs, residuals)
             )
             kernel_for(layer, config, builder.gpu).launch(
-                replace(head, x=x, gate=gate, links=tuple(links)), builder
+                replace(head, x=x, gate=gate, links=tuple(links), pool=pool, pooled=pooled), builder
             )
 
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from math import lcm
 from typing import Any, NamedTuple, Self
 
 from gpuq.core.op import Op, Resizable, Tunable
@@ -14,7 +13,6 @@ from gpuq.ops.conv.stage import Stage
 from gpuq.ops.shuffle import Shuffle
 from gpuq.ref.values import Array
 from gpuq.runtime.call import data_of
-from gpuq.runtime.launches import cdiv
 from gpuq.runtime.plan import Builder
 from gpuq.runtime.trace import KernelStep, Step, Trace
 
@@ -56,14 +54,8 @@ class ShuffledConv(Op, internal=True):
         return [*self.conv.tunables()]
 
     def resizable(self) -> dict[int, Resizable]:
-        def after(first: Resizable, second: Resizable) -> Resizable:
-            common = lcm(first.outputs, second.inputs)
-            moves = common // first.outputs
-            outputs = common // second.inputs * second.outputs
-            return Resizable(moves * first.inputs, outputs, cdiv(first.reach, moves), first.periodic)
-
         rules = self.shuffle.resizable()
-        return {axis: after(rule, rules[axis]) for axis, rule in self.conv.resizable().items()}
+        return {axis: rule.then(rules[axis]) for axis, rule in self.conv.resizable().items()}
 
     def example(self, operand: Operand, given: Any) -> Any:
         return self.conv.example(operand, given)

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 from gpuq.core.op import Op
 from gpuq.core.operand import Operand
 from gpuq.ops.binary import Add, Mul
-from gpuq.ops.conv.layer import Layer
+from gpuq.ops.conv.layer import Layer, PoolWindows
 from gpuq.ops.lookup import Lookup
+from gpuq.ops.pool.spec import MaxPool, Pool
 from gpuq.ops.shuffle import Shuffle
 
 if TYPE_CHECKING:
@@ -20,10 +21,13 @@ _FOLLOWER_INSTRUCTIONS = {"lookup": 5, "onnx": 9, "xnnpack": 10, "tflite": 45}
 @dataclass(frozen=True)
 class Stage:
     conv: "Weighted"
-    out: Operand | None  # None if only the next stage reads the result, or if it is the call's own
+    out: (
+        Operand | None
+    )  # None if only the next stage or the pool reads the result, or if it is the call's own
     before: Op | None = None  # an image's quantize or tables, or squeeze-excite's multiply
     shortcut: "Weighted | None" = None  # the 1x1 layer that gives `residual`
     after: Add | Lookup | None = None
+    pool: Pool | None = None  # it gives the call's result
     comes_first: bool = True  # whether the conv's result is the add's `a`
     shuffle: Shuffle | None = None  # of the result
 
@@ -51,5 +55,12 @@ class Stage:
             follower=kind,
             gated=isinstance(self.before, Mul),
             shortcut=self.shortcut.layers[0] if self.shortcut else None,
+            pool=self.pool and ("max" if isinstance(self.pool, MaxPool) else "mean"),
+            windows=_windows(self.pool) if isinstance(self.pool, MaxPool) else None,
             stored=stored,
         )
+
+
+def _windows(pool: MaxPool) -> PoolWindows:
+    befores = tuple(before for before, _ in pool.window.padding)
+    return PoolWindows(pool.window.kernel[0] - 2, befores, pool.shape[2:])

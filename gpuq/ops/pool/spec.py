@@ -46,47 +46,51 @@ class Pool(Op):
         """The (start, stop) on each axis of what an average counts. None means adaptive windows."""
         return None
 
+    @property
+    def averages_images(self) -> bool:
+        """Whether it is the average of each whole image, from an integer sum."""
+        largest = self.largest_window
+        whole = largest.kernel == self.x.shape[2:] and not any(before for before, _ in largest.padding)
+        return whole and self.formula not in ("max", "float") and prod(self.shape[2:]) == 1
+
+    def arguments(self, x: Operand, out: Operand, block_m: int, block_n: int) -> dict[str, Any]:
+        """Those that every kernel takes. `x` and `out` are in rows."""
+        y, taps = self.y or self.x.params, prod(self.largest_window.kernel)
+        params = Parameters(self.x.params.scale, self.x.params.zero_point, y.scale, y.zero_point)
+        pooling = Pooling(
+            self.formula,
+            x.shape[1],
+            row_pitch(x),
+            row_pitch(out),
+            tuple(map(varies, params)),
+            RANGES[out.dtype][0],
+            128 * self.as_uint8,
+            block_m,
+            block_n,
+            index_type(x, out),
+            tl.float32 if self.formula == "float" else tl.int64 if 510 * taps >= 2**31 else tl.int32,
+        )
+        return {"out": out, "params": params, "P": pooling}
+
     def plan(self, out: Operand, builder: Builder) -> None:
         x = as_pixel_rows(builder, self.x)
         (batch, channels), in_size, out_size = x.shape[:2], x.shape[2:], out.shape[2:]
         largest = self.largest_window
         taps = prod(largest.kernel)
-        y = self.y or x.params
-        params = Parameters(x.params.scale, x.params.zero_point, y.scale, y.zero_point)
-        whole_images = (
-            self.formula not in ("max", "float")
-            and prod(out_size) == 1
-            and largest.kernel == in_size
-            and not any(before for before, _ in largest.padding)
-        )
         # Large images take narrow blocks, which spreads them over more processors.
-        block_n = channel_block(channels, VECTOR, 32 if whole_images and taps > 256 else 128)
+        block_n = channel_block(channels, VECTOR, 32 if self.averages_images and taps > 256 else 128)
         block_m = _TILE // block_n
-        sum_type = tl.float32 if self.formula == "float" else tl.int64 if 510 * taps >= 2**31 else tl.int32
-
         with pixel_rows_output(builder, out) as rows:
-            pooling = Pooling(
-                self.formula,
-                channels,
-                row_pitch(x),
-                row_pitch(rows),
-                tuple(map(varies, params)),
-                RANGES[out.dtype][0],
-                128 * self.as_uint8,
-                block_m,
-                block_n,
-                index_type(x, rows),
-                sum_type,
-            )
-            shared: dict[str, Any] = {"x": x, "out": rows, "params": params, "P": pooling}
-            if whole_images:
-                builder.add(launch(pool_images, [batch * cdiv(channels, block_n)], count=taps, **shared))
+            shared = self.arguments(x, rows, block_m, block_n)
+            if self.averages_images:
+                builder.add(launch(pool_images, [batch * cdiv(channels, block_n)], x=x, count=taps, **shared))
                 return
             pixels = batch * prod(out_size)
             builder.add(
                 launch(
                     pool_windows,
                     [cdiv(pixels, block_m) * cdiv(channels, block_n)],
+                    x=x,
                     pixels=pixels,
                     in_size=in_size,
                     out_size=out_size,
