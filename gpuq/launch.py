@@ -107,8 +107,8 @@ def choose(layer: Tunable, gpu: gpus.Gpu, explicit: Config | None = None) -> Con
 def alternatives(layers: Sequence[Tunable], gpu: gpus.Gpu) -> list[Config]:
     """What can run all these layers, in the cost model's order, but with each kind and each tile early."""
     ranked = [c for c in layers[0].ranked(gpu) if not any(layer.objection(c, gpu) for layer in layers)]
-    kinds = {(c.kernel, c.persistent, c.split_k > 1, c.stages > 1): c for c in reversed(ranked)}
-    tiles = {(c.kernel, c.persistent, c.block_m, c.block_n, c.warps): c for c in reversed(ranked)}
+    kinds = {(c.form, c.stages > 1): c for c in reversed(ranked)}
+    tiles = {(c.kernel, c.persistent, c.reuse, c.block_m, c.block_n, c.warps): c for c in reversed(ranked)}
     best_kinds, best_tiles = (sorted(best.values(), key=ranked.index) for best in (kinds, tiles))
     mixed = [config for pair in zip(ranked, best_tiles) for config in pair]
     return list(dict.fromkeys([*best_kinds, *mixed, *ranked]))

@@ -35,6 +35,7 @@ def figures(layers: list[LayerReport], batch: int) -> list[Figure]:
     faults = [
         worst("register spills", "bytes", lambda layer: sum(k.spilled_bytes for k in layer.kernels)),
         worst("approximate divisions", "", lambda layer: sum(k.approximate_divisions for k in layer.kernels)),
+        worst("kernels with serialized wgmma", "", lambda layer: sum(k.serialized for k in layer.kernels)),
         Figure(
             "layers off the tensor cores, depthwise aside",
             sum(not any(kernel.tensor_core for kernel in layer.kernels) for layer in on_tensor_cores),

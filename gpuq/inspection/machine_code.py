@@ -38,6 +38,8 @@ class MachineCode:
     tile_loads: dict[str, int]
     # Arithmetic from the int32 sum to the packed byte, per output. None if the kernel has no epilogue.
     epilogue: float | None
+    # ptxas has made each `wgmma` wait for the one before, which a kernel meant to overlap.
+    serialized: bool = False
 
 
 class _Instruction(NamedTuple):
@@ -55,7 +57,8 @@ def read(step: Launch, capability: int) -> MachineCode:
     if INTERPRETED:
         raise RuntimeError("kernels cannot be compiled in a process that started with TRITON_INTERPRET=1")
     compiled = compile_launch(step, capability)
-    used, code = resources(compiled), _instructions(disassembled(compiled, "nvdisasm", "-g", "-c"))
+    listing = disassembled(compiled, "nvdisasm", "-g", "-c")
+    used, code = resources(compiled), _instructions(listing)
     products = [index for index, one in enumerate(code) if _TENSOR_CORE.match(one.opcode)]
     loops = [range(one.loops_to, end + 1) for end, one in enumerate(code) if one.loops_to is not None]
     return MachineCode(
@@ -70,8 +73,9 @@ def read(step: Launch, capability: int) -> MachineCode:
         ),
         instructions=sum(one.opcode != "NOP" for one in code),
         main_loop=min((len(loop) for loop in loops if any(i in loop for i in products)), default=None),
-        tile_loads=_tile_loads(compiled.asm["ttir"], compiled.asm["ptx"]),
+        tile_loads=_tile_loads(compiled.asm.get("ttir", ""), compiled.asm["ptx"]),
         epilogue=_epilogue(code),
+        serialized=step.kernel.is_gluon() and _is_serialized(listing),
     )
 
 
@@ -91,6 +95,11 @@ def _instructions(listing: str) -> list[_Instruction]:
     if not any(one.line[1] for one in code):
         raise RuntimeError("the machine code has no line table: unset TRITON_DISABLE_LINE_INFO")
     return code
+
+
+def _is_serialized(listing: str) -> bool:
+    """A main loop that overlaps its steps waits for all but the last group of `wgmma`, and not for all."""
+    return not re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x[1-9a-f]", listing)
 
 
 def _width(opcode: str) -> int:

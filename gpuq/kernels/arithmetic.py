@@ -154,7 +154,7 @@ def fixed_point(multiplier: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def scale_fixed(x: tl.tensor, significand: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     """TFLite's product of integers and a fixed-point multiplier, which rounds twice."""
     left, right = tl.maximum(exponent, 0), tl.maximum(-exponent, 0)
-    top = tl.full((), 2**31 - 1, tl.int32)
+    top = tl.cast(2**31 - 1, tl.int32)
     # Saturating before the shift keeps the work in 32 bits, up to the one wide product.
     raised = tl.where(x > top >> left, top, tl.maximum(x, (-top - 1) >> left).to(tl.int32) << left)
     high = ((raised.to(tl.int64) * significand.to(tl.int64) + 2**30) >> 31).to(tl.int32)
@@ -166,7 +166,7 @@ def scale_fixed(x: tl.tensor, significand: tl.tensor, exponent: tl.tensor) -> tl
 @triton.jit
 def scale_down(x: tl.tensor, significand: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     """`scale_fixed` for a negative exponent, where both roundings join the wide product's addend."""
-    halves = (tl.full((), 2**30, tl.int64) << -exponent.to(tl.int64)) + 2**30
+    halves = (tl.cast(2**30, tl.int64) << -exponent.to(tl.int64)) + 2**30
     # Ties go away from zero. A negative `x` whose first rounding gives 0 ends at 0 either way.
     addend = (x.to(tl.uint32, bitcast=True) >> 31).to(tl.int32).to(tl.int64) * -(2**31) + halves
     return ((x.to(tl.int64) * significand.to(tl.int64) + addend) >> 32).to(tl.int32) >> (-1 - exponent)

@@ -12,7 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gpuq.kernels import INTERPRETED
 
-_LINE = tl.constexpr(128)
+LINE = tl.constexpr(128)
 _LINES_PER_BLOCK = tl.constexpr(256)
 # A small part of any such card's L2, so that prefetching evicts nothing that is still in use.
 _MOST_PREFETCHED = tl.constexpr(4 * 2**20)
@@ -42,9 +42,14 @@ def prefetch(weights: tl.tensor, BYTES: tl.constexpr) -> None:
 
 @triton.jit
 def prefetch_lines(weights: tl.tensor, BYTES: tl.constexpr, lane: tl.tensor) -> None:
-    lines: tl.constexpr = (min(BYTES, _MOST_PREFETCHED) + _LINE - 1) // _LINE
+    lines: tl.constexpr = (min(BYTES, _MOST_PREFETCHED) + LINE - 1) // LINE
     block = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     if block < (lines + lane.shape[0] - 1) // lane.shape[0]:
         line = tl.minimum(block * lane.shape[0] + lane, lines - 1)
-        address = weights.to(tl.int64) + line * _LINE
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [address], tl.int32, False, 1)
+        prefetch_at(weights + line * LINE)
+
+
+@triton.jit
+def prefetch_at(pointers: tl.tensor) -> None:
+    addresses = pointers.to(tl.int64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)

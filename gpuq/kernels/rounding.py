@@ -60,11 +60,11 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
     """Eigen's rational function, which ONNX Runtime uses."""
     x = clip(x, -18.0, 18.0)
     square = x * x
-    p = fma(square, tl.full((), 4.37031012579801e-11, tl.float32), 1.15627324459942e-07)
+    p = fma(square, tl.cast(4.37031012579801e-11, tl.float32), 1.15627324459942e-07)
     p = fma(
         fma(fma(p, square, 6.08574864600143e-05), square, 8.51377133304701e-03), square, 0.248287947061529
     )
-    q = fma(square, tl.full((), 6.10247389755681e-13, tl.float32), 5.76102136993427e-09)
+    q = fma(square, tl.cast(6.10247389755681e-13, tl.float32), 5.76102136993427e-09)
     q = fma(fma(q, square, 6.29106785017040e-06), square, 1.70198817374094e-03)
     q = fma(fma(q, square, 1.16817656904453e-01), square, 9.93151921023180e-01)
     return clip(divide(p * x, q) + 0.5, 0.0, 1.0)
@@ -80,7 +80,7 @@ def _relu_less_tail(steps: tl.tensor, unit: tl.tensor, REACH: tl.constexpr, TAIL
     """As `gpuq.ref.epilogue.relu_less_tail`."""
     size = tl.abs(steps)
     near = saturate(fma(size, unit * (-1 / REACH), 1.0))
-    root = fma(fma(fma(near, tl.full((), TAIL[0], tl.float32), TAIL[1]), near, TAIL[2]), near, TAIL[3]) * near
+    root = fma(fma(fma(near, tl.cast(TAIL[0], tl.float32), TAIL[1]), near, TAIL[2]), near, TAIL[3]) * near
     square = root * root
     return fma(-size, square * square, at_least(steps, 0.0))
 

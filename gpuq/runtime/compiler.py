@@ -22,6 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, CompiledKernel
 from triton.errors import TritonError
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from gpuq.core.operand import VECTOR, Operand
 from gpuq.runtime.launches import Const, Counters, Descriptor, Launch, Multiple, tuple_like
@@ -59,6 +60,10 @@ class _Source(ASTSource):
     def make_ir(self, *args: Any, **kwargs: Any) -> Any:
         with self._turn:
             return super().make_ir(*args, **kwargs)
+
+
+class _GluonSource(_Source, GluonASTSource):
+    pass
 
 
 def variant(step: Launch) -> Hashable:
@@ -107,7 +112,10 @@ def compile_launch(step: Launch, capability: int) -> CompiledKernel:
         types, constants, divisors = _signature(step)
         attributes = {path: [["tt.divisibility", divisor]] for path, divisor in divisors.items()}
         constants = {path: _with_constexpr_fields(value) for path, value in constants.items()}
-        source = _Source(step.kernel, dict(zip(step.kernel.arg_names, types)), constants, attributes)
+        is_gluon = step.kernel.is_gluon()
+        source = (_GluonSource if is_gluon else _Source)(
+            step.kernel, dict(zip(step.kernel.arg_names, types)), constants, attributes
+        )
         options = {
             "num_warps": step.warps,
             "num_stages": step.stages,
@@ -119,7 +127,13 @@ def compile_launch(step: Launch, capability: int) -> CompiledKernel:
         compiled = _compile(source, target, options)
         if not step.asserts and resources(compiled)["STACK"]:
             # ptxas spills a few registers to fit one more block, unless it is told how many it may use.
-            compiled = _compile(source, target, options | {"maxnreg": min(2048 // step.warps, 255)})
+            # Where the kernel itself tells it, it fills them all with early loads, and may overshoot.
+            retry = (
+                {"ptx_options": "--register-usage-level=2"}
+                if is_gluon
+                else {"maxnreg": min(2048 // step.warps, 255)}
+            )
+            compiled = _compile(source, target, options | retry)
         _compiled[key] = compiled
     return _compiled[key]
 
@@ -199,7 +213,8 @@ def _type(arg: Any) -> str:
         case Counters():
             return "*i32"
         case Descriptor():
-            return f"tensordesc<{_TYPE_NAMES[arg.base.dtype]}{list(arg.block)}>"
+            layout = arg.layout and f",{arg.layout}"
+            return f"tensordesc<{_TYPE_NAMES[arg.base.dtype]}{list(arg.block)}{layout}>"
         case Multiple():
             return _type(arg.value)
         case float():

@@ -43,6 +43,7 @@ class Descriptor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
+    layout: str = ""  # in shared memory, as Gluon writes it. Plain Triton chooses its own
 
 
 @dataclass(frozen=True)

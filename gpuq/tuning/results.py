@@ -82,15 +82,8 @@ class Tuning:
             times = {t.config: t.seconds if self.measured else t.estimate for t in layer.trials}
             for config, seconds in times.items():
                 if seconds:
-                    kind = (
-                        "persistent"
-                        if config.persistent
-                        else "split-K"
-                        if config.split_k > 1
-                        else config.kernel
-                    )
                     gain = (layer.default_seconds or layer.trials[0].estimate) / seconds
-                    points.setdefault(kind, []).append((gain, row))
+                    points.setdefault(config.form, []).append((gain, row))
         for kind, values in sorted(points.items()):
             axes.scatter(*zip(*values), s=22, alpha=0.7, label=kind)
         axes.axvline(1, color="grey", linewidth=1)

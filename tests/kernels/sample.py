@@ -7,6 +7,7 @@ import torch
 import gpuq
 from gpuq import Config, QParams
 from gpuq.graph.model import Model
+from gpuq.kernels import INTERPRETED
 from tests.graph import blocks
 from tests.graph.networks import example
 from tests.kernels import sample_more
@@ -41,6 +42,9 @@ def calls(device, capability):
     yield conv(gpuq.dequantize(x, torch.float16), 64, 64, 3, 3, **floats, **on_load)
     if capability >= 90:
         yield conv(x, 80, 64, 3, 3, config=Config("tma", 64, 64, 64))
+    if capability == 90 and not INTERPRETED:
+        for text in ("128x64x64 w4 s3 persistent reuse", "64x128x32 w8 s4"):
+            yield conv(x, 80, 64, 3, 3, config=Config.parse(f"hopper {text}"), residual=image(2, 80, 9, 9))
     run_time = QParams(torch.tensor(0.5, device=device), torch.tensor(3, dtype=torch.int32, device=device))
     weight, bias = gpuq.pack(random_q((10, 70), device=device)), torch.ones(10, device=device)
     yield partial(

@@ -88,9 +88,10 @@ def test_every_kernel_compiles(capability):
             assert kernel["early"] == ["prefetch.global.L2"], kernel
         else:
             assert not kernel["early"], kernel
-    assert {kernel["name"] for kernel in report} >= launched_kernels() - (
-        {"conv_tma"} if capability < 90 else set()
+    lacking = (
+        {"conv_tma", "conv_hopper"} if capability < 90 else {"conv_hopper"} if capability > 90 else set()
     )
+    assert {kernel["name"] for kernel in report} >= launched_kernels() - lacking
 
 
 def launched_kernels():
@@ -101,7 +102,7 @@ def launched_kernels():
 
 def test_the_sample_runs_every_kernel():
     names = {step.name for step in sample.run()}
-    assert names | {"conv_tma"} >= launched_kernels() > {"conv_gemm", "elementwise"}
+    assert names | {"conv_tma", "conv_hopper"} >= launched_kernels() > {"conv_gemm", "elementwise"}
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="every kernel test meets the real driver")

@@ -2,6 +2,7 @@ from math import prod
 
 import pytest
 import torch
+from hypothesis import assume
 
 import gpuq
 from gpuq import Config, QParams, QTensor, gpus, launch
@@ -23,8 +24,10 @@ def legal_configs(function, *args, **kwargs):
     return [c for c in configs if not any(layer.objection(c, GPU) for layer in layers)]
 
 
-def check_layer(rng, function, x, weight_shape, channels, *geometry, weight_axis=0, out_axis=1, **keywords):
-    """Draws everything that follows the sums, and a configuration."""
+def check_layer(
+    rng, function, x, weight_shape, channels, *geometry, weight_axis=0, out_axis=1, only="", **keywords
+):
+    """Draws everything that follows the sums, and a configuration. Its form has the word `only`."""
     terms = prod(weight_shape) // channels
     count = weight_shape[weight_axis]
     params = draws.qparams(rng, times=2**-6, channels=count, axis=weight_axis, tensors=False)
@@ -53,12 +56,11 @@ def check_layer(rng, function, x, weight_shape, channels, *geometry, weight_axis
                 floats = draws.floats(rng, shape, 4 * times).to(rng.choice(draws.FLOATS))
                 keywords["residual"] = draws.laid_out(rng, floats)
     configs = legal_configs(function, *args, **keywords)
-    kinds = sorted({(c.kernel, c.persistent, c.split_k > 1) for c in configs})
-    if kinds and rng.random() < 0.8:
+    kinds = sorted({c.form for c in configs if only in c.form})
+    assume(kinds or not only)
+    if only or (kinds and rng.random() < 0.8):
         kind = rng.choice(kinds)
-        keywords["config"] = rng.choice(
-            [c for c in configs if (c.kernel, c.persistent, c.split_k > 1) == kind]
-        )
+        keywords["config"] = rng.choice([c for c in configs if c.form == kind])
     expected, _ = assert_kernel_matches(function, *args, **keywords)
     if rng.random() < 0.3:
         out = draws.laid_out(rng, torch.zeros_like(expected.data))
@@ -230,7 +232,7 @@ def test_full_size_layers(batch, side, weight_shape, stride, groups):
 def test_output_padding_at_stride_1_in_every_form():
     x, weight = random_q((1, 32, 6, 6), channels_last=True), random_q((32, 16, 3, 3))
     keywords = {"padding": 2, "output_padding": 1, "dilation": 2}
-    forms = {(c.kernel, c.persistent): c for c in legal_configs(gpuq.conv_transpose2d, x, weight, **keywords)}
+    forms = {c.form: c for c in legal_configs(gpuq.conv_transpose2d, x, weight, **keywords)}
     for config in forms.values():
         assert_kernel_matches(gpuq.conv_transpose2d, x, weight, **keywords, config=config)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from gpuq import gpus, launch
+from gpuq.inspection import machine_code
 from gpuq.inspection.planning import planned_calls
 from gpuq.ops.conv.choices import kernel_for
 from gpuq.runtime import compiler
@@ -51,12 +52,14 @@ def report_resources(arch, seed):
     report = []
     for step, kernel in ordered[:half] + random.Random(seed).sample(ordered[half:], half):
         compiled = compiler.compile_launch(step, gpu.capability)
-        used = compiler.resources(compiled)
+        used, is_gluon = compiler.resources(compiled), step.kernel.is_gluon()
         report.append(
             {
                 "layer": f"{kernel.layer.key}: {kernel.config}",
                 "spilled": used["STACK"],
-                "registers": (used["REG"], kernel.registers),
+                "serialized": machine_code.read(step, gpu.capability).serialized,
+                # A warp-specialized kernel starts with all that there are, and shares them out itself.
+                "registers": (0 if is_gluon else used["REG"], kernel.registers),
                 "shared": (compiled.metadata.shared, kernel.shared_memory),
             }
         )
@@ -70,7 +73,7 @@ def test_no_default_spills_and_the_estimates_hold(arch):
     report = json.loads(done.stdout)
     assert len(report) == _SAMPLED_LAYERS
     for kernel in report:
-        assert kernel["spilled"] == 0, kernel
+        assert kernel["spilled"] == 0 and not kernel["serialized"], kernel
         assert kernel["shared"][0] <= kernel["shared"][1], kernel
         # ptxas takes more than it needs where that costs no occupancy.
         assert kernel["registers"][0] <= 1.5 * kernel["registers"][1] + 24, kernel

@@ -28,7 +28,7 @@ def _whole(channels: int) -> int:
     return max(power_of_two(channels), _LEAST_DEPTH)
 
 
-def _link_rules(layer: Layer) -> Rules:
+def link_rules(layer: Layer) -> Rules:
     yield "a chain needs layers to follow", bool(layer.links)
     yield (
         "a chain's first layer has no shortcut, and a rounded result",
@@ -100,7 +100,7 @@ class DenseChain(Gemm):
         return kernels.Chain(config.block_m, self.head.config.block_n, config.block_n, wide, narrow, 2)
 
     def rules(self) -> Rules:
-        yield from _link_rules(self.layer)
+        yield from link_rules(self.layer)
         yield from self.head.rules()
         layer, config = self.layer, self.config
         yield (
@@ -228,7 +228,7 @@ class DepthwiseChain(Depthwise):
         return kernels.Chain(pixels, whole, chunk, cdiv(wide, chunk) * chunk, 0, 2)
 
     def rules(self) -> Rules:
-        yield from _link_rules(self.layer)
+        yield from link_rules(self.layer)
         yield from Depthwise(replace(self.layer, links=()), self.config, self.gpu).rules()
         layer, c = self.layer, self.chain
         yield "a chain does not store its depthwise layer", not layer.stored and not layer.has_residual

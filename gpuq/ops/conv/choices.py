@@ -14,6 +14,8 @@ from gpuq.ops.conv.chain import DenseChain, DepthwiseChain
 from gpuq.ops.conv.depthwise import Depthwise
 from gpuq.ops.conv.float_gemm import FloatGemm
 from gpuq.ops.conv.gemm import Gemm, PersistentGemm
+from gpuq.ops.conv.hopper import Hopper
+from gpuq.ops.conv.hopper_chain import HopperChain
 from gpuq.ops.conv.kernel import LOAD_LATENCY_SECONDS, Kernel
 from gpuq.ops.conv.layer import Layer
 from gpuq.ops.conv.pooled import ConvMaxPool, DepthwiseMean
@@ -25,6 +27,8 @@ KERNELS: dict[str, type[Kernel]] = {
     "gemm persistent": PersistentGemm,
     "float_gemm": FloatGemm,
     "tma": Tma,
+    "hopper": Hopper,
+    "hopper_chain": HopperChain,
     "depthwise": Depthwise,
     "chain": DenseChain,
     "depthwise_chain": DepthwiseChain,
@@ -64,15 +68,17 @@ class Choices:
         ):
             return "its sizes must be positive integers"
         if config.kernel not in KERNELS:
-            return f"this layer runs on {'depthwise' if self.layer.depthwise else 'gemm or tma'}"
+            return f"there is no such kernel. This layer's default is {self.ranked(gpu)[0]}"
         if KERNELS[config.kernel].pool != self.layer.pool:
             return "this kernel and this layer do not end in the same pool"
-        too_large = max(sizes) > 512 or config.block_n > 256 or config.warps > 16
-        if too_large or any(n != power_of_two(n) for n in sizes):
-            return "its tile and warps must be powers of two, up to 512x256x512 and 16"
         kernel = kernel_for(self.layer, config, gpu)
+        too_large = max(sizes) > 512 or config.block_n > 256 or config.warps > 16
+        if too_large or any(n != power_of_two(n) for n in (kernel.dot_rows, *sizes[1:])):
+            return "its tile and warps must be powers of two, up to 512x256x512 and 16"
         broken = next((rule for rule, holds in kernel.rules() if not holds), None)
-        if broken is None and (kernel.shared_memory > gpu.shared_memory or kernel.outputs_per_thread > 128):
+        if broken is None and (
+            kernel.shared_memory > gpu.shared_memory or kernel.outputs_per_thread > kernel.most_outputs
+        ):
             return "its tile needs more shared memory or registers than the GPU has"
         return broken
 
@@ -100,12 +106,11 @@ class Choices:
 
     def seconds(self, config: Config, gpu: Gpu) -> float:
         kernel = kernel_for(self.layer, config, gpu)
-        per_processor, cost = cdiv(kernel.tiles, gpu.processors), kernel.tile_cost()
+        per_processor, cost = kernel.tiles_per_processor, kernel.tile_cost()
         issue = cost.instructions / INSTRUCTIONS_PER_SECOND
         from_l2 = cost.l2_bytes * gpu.processors / (L2_OVER_MEMORY_BANDWIDTH * gpu.bandwidth)
-        # A group of four warps does these in turn, with loads in flight. Only other groups fill its gaps.
         parts = (cost.tensor_seconds, issue)
-        busy = max(parts) + min(parts) * min(4 / config.warps, 1)
+        busy = max(parts) + min(parts) * kernel.serial_share
         alone = hypot(busy, cost.waits * LOAD_LATENCY_SECONDS)
         waves = cdiv(per_processor, min(kernel.resident_blocks, per_processor))
         # Float inputs take more bytes, in this kernel or else in a pass that quantizes them.

@@ -69,12 +69,13 @@ class Depthwise(Kernel):
 
     def rules(self) -> Rules:
         config, (row_taps, column_taps), kernel = self.config, self.unrolled, self.layer.window.kernel
-        yield "this layer runs on gemm or tma", self.layer.depthwise
+        yield "this layer is not depthwise, and runs on gemm", self.layer.depthwise
         yield (
             "this kernel runs no chain and no shortcut",
             not self.layer.links and self.layer.shortcut is None,
         )
         yield "depthwise is neither split nor persistent", config.split_k == 1 and not config.persistent
+        yield "depthwise has no such form: its patches always share their loads", not config.reuse
         tallest = _LONGEST_SIDE if row_taps == kernel[0] else 1
         widest = _LONGEST_SIDE if column_taps == kernel[-1] and len(kernel) > 1 else 1
         yield "a patch has up to 8 rows, or 1 under a tall kernel", self.height <= tallest

@@ -28,7 +28,7 @@ from gpuq.runtime.launches import Const, Counters, cdiv, index_type, launch, pow
 from gpuq.runtime.plan import Builder
 
 # The tensor cores saturate, so no block may add up more int8 products than int32 always holds.
-_LONGEST_SUM = 2**17 - 1
+LONGEST_SUM = 2**17 - 1
 # A main loop of up to this many steps is unrolled. A persistent block keeps a tile of weights for each.
 _UNROLLED_STEPS = 4
 # For each input, counted as they run on sm90.
@@ -45,7 +45,7 @@ def tile_shapes(layer: Layer) -> Iterator[Config]:
 
     # 64 rows and four warps are the least that Hopper's own instruction takes.
     tiles = product(sizes((64, 128, 256), layer.pixels), sizes((16, 32, 64, 128, 256), layer.width))
-    split = power_of_two(cdiv(layer.k, _LONGEST_SUM // 2)) if layer.k > _LONGEST_SUM - 256 else 1
+    split = power_of_two(cdiv(layer.k, LONGEST_SUM // 2)) if layer.k > LONGEST_SUM - 256 else 1
     for (block_m, block_n), block_k, warps in product(tiles, sizes((32, 64, 128, 256), layer.k), (4, 8)):
         if block_m < 16 * warps or (block_k == 32 and layer.k > 256) or (block_n == 16 and layer.width > 64):
             continue
@@ -65,6 +65,13 @@ def tensor_seconds(rows: int, columns: int, depth: int, gpu: Gpu) -> float:
     """Of one processor. A narrow or short tile does not amortize the operands that it reads."""
     operands = max(1, 0.3 + 32 / columns) + (32 / rows if rows < 64 else 0)
     return 2 * rows * columns * depth * gpu.processors / gpu.int8_rate * operands
+
+
+def weight_zero_points(layer: Layer, tensors: Tensors, builder: Builder) -> torch.Tensor | None:
+    if not layer.weight_zero_points:
+        return None
+    packed, key = builder.packed(tensors.weight), ("zero points", layer.arrangement.transposed_groups)
+    return builder.derive(tensors.weight, key, lambda: weights.zero_points(packed, layer))
 
 
 def shortcut_kernel(layer: Layer, config: Config, gpu: Gpu) -> "Gemm | None":
@@ -109,7 +116,8 @@ class TensorCoreKernel(Kernel):
         )
         yield "this kernel runs no chain", not self.layer.links
         yield "only depthwise has columns", config.columns == 1
-        yield "one block's sum could pass int32", self.block_sum <= _LONGEST_SUM
+        yield "this kernel reuses no loads", not config.reuse
+        yield "one block's sum could pass int32", self.block_sum <= LONGEST_SUM
 
     @property
     def is_efficient(self) -> bool:
@@ -249,15 +257,11 @@ class Gemm(TensorCoreKernel):
             builder.scratch((layer.pixels, splits, layer.channels), torch.int32) if splits > 1 else None
         )
         arguments = self.gemm_arguments(tensors, builder, partial_sums)
-        zero_points = None
-        if layer.weight_zero_points:
-            packed, key = builder.packed(tensors.weight), ("zero points", layer.arrangement.transposed_groups)
-            zero_points = builder.derive(tensors.weight, key, lambda: weights.zero_points(packed, layer))
         builder.add(
             launch(
                 kernels.conv_gemm,
                 [self.column_tiles * self.row_tiles, splits],
-                weight_zero_points=zero_points,
+                weight_zero_points=weight_zero_points(layer, tensors, builder),
                 split=partial_sums and kernels.Split(partial_sums, Counters(self.tiles // splits)),
                 scatter=layer.phase and kernels.Scatter(tensors.args.out.shape[2:], *layer.phase),
                 **shortcut_arguments(self.shortcut, tensors.shortcut, builder),

@@ -62,6 +62,7 @@ class Kernel(ABC):
     runs_chains: ClassVar[bool] = False
     pool: ClassVar[str | None] = None  # the one that it runs after the layer
     reads_floats: ClassVar[bool] = False  # a float input then needs no staging
+    most_outputs: ClassVar[int] = 128  # for each thread
 
     @classmethod
     @abstractmethod
@@ -96,6 +97,23 @@ class Kernel(ABC):
     def serial_seconds(self) -> float:
         """Of work at the end, which nothing overlaps."""
         return 0
+
+    @property
+    def serial_share(self) -> float:
+        """Of a block's multiplies and its other instructions, how much of the shorter is not overlapped.
+
+        A group of four warps does them in turn, with loads in flight. Only other groups fill its gaps.
+        """
+        return min(4 / self.config.warps, 1)
+
+    @property
+    def dot_rows(self) -> int:
+        """Of each product that a tile is made of."""
+        return self.config.block_m
+
+    @property
+    def tiles_per_processor(self) -> int:
+        return cdiv(self.tiles, self.gpu.processors)
 
     @property
     def fills_the_card(self) -> bool:

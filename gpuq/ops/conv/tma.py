@@ -9,15 +9,13 @@ from gpuq.core.config import Config
 from gpuq.core.operand import VECTOR
 from gpuq.gpus import Gpu
 from gpuq.kernels.tma import Boxes, conv_tma
-from gpuq.ops.conv import weights
+from gpuq.ops.conv.borders import border_share, borders, cuts, tma_rules
 from gpuq.ops.conv.gemm import TensorCoreKernel, tile_shapes
 from gpuq.ops.conv.kernel import Rules, Tensors, TileCost
 from gpuq.ops.conv.layer import Layer, nearest_batch
 from gpuq.ops.shared.pixels import row_pitch
 from gpuq.runtime.launches import Descriptor, cdiv, index_type, launch
 from gpuq.runtime.plan import Builder
-
-_MOST_BORDER_CASES = 256
 
 
 class Tma(TensorCoreKernel):
@@ -32,15 +30,12 @@ class Tma(TensorCoreKernel):
         layer, config, s, capability = self.layer, self.config, self.layer.slide, self.gpu.capability
         yield "TMA needs sm90 or newer", capability >= 90
         yield "TMA runs 2-D layers of stride 1 and one group", s.stride == (1, 1) and layer.groups == 1
-        yield "TMA runs no transposed layer", not s.spread and not layer.arrangement.transposed_groups
-        yield "TMA needs int8 rows of 16 bytes", layer.alignment == VECTOR and not layer.unsigned
+        yield from tma_rules(layer)
         # Triton works around this fault of Blackwell's driver only from 3.8 on.
         yield "TMA misreads small channel slices after sm90", capability == 90 or not layer.sliced
         yield "TMA needs weights without a zero point", not layer.weight_zero_points
-        yield "TMA runs no gate and no shortcut", not layer.gated and layer.shortcut is None
         yield "TMA is neither split nor persistent", config.split_k == 1 and not config.persistent
         yield "a TMA box has sides of up to 256", max(config.block_m, config.block_k) <= 256
-        yield "the padding is too wide for TMA", prod(map(prod, self.cuts)) <= _MOST_BORDER_CASES
         yield from super().rules()
 
     @property
@@ -51,14 +46,6 @@ class Tma(TensorCoreKernel):
     def box(self) -> tuple[int, int, int]:
         """A tile's (images, rows, columns)."""
         return _best_box((nearest_batch(self.layer.batch), *self.layer.out_size), self.config.block_m)
-
-    @property
-    def cuts(self) -> tuple[tuple[int, int], ...]:
-        """For each axis, how many counts of taps (0 included) can fall before the image, and after it."""
-        return tuple(
-            (min(cdiv(max(before, 0), dilation), kernel) + 1, min(cdiv(max(after, 0), dilation), kernel) + 1)
-            for kernel, _, dilation, (before, after) in zip(*self.layer.window)
-        )
 
     @property
     def row_tiles(self) -> int:
@@ -73,20 +60,14 @@ class Tma(TensorCoreKernel):
         return TileCost(
             1.1 * cost.tensor_seconds,
             cost.instructions + 2 * corrected,
-            cost.l2_bytes + 4 * corrected,
+            cost.l2_bytes + 4 * corrected * border_share(self.layer),
             cost.waits,
         )
 
     def launch(self, tensors: Tensors, builder: Builder) -> None:
-        layer, config, x, cuts = self.layer, self.config, tensors.x, self.cuts
+        layer, config, x = self.layer, self.config, tensors.x
         (height, width), pitch, matrix = layer.in_size, row_pitch(x), self.matrix(tensors, builder)
         strides = (height * width * pitch, width * pitch, pitch, 1)
-        border_sums = None
-        if layer.padding == "row":
-            packed, key = builder.packed(tensors.weight), ("border sums", layer.arrangement, cuts)
-            border_sums = builder.derive(
-                tensors.weight, key, lambda: weights.border_sums(packed, layer, cuts)
-            )
         index = index_type(tensors.args.out, tensors.args.residual)
         builder.add(
             launch(
@@ -99,10 +80,11 @@ class Tma(TensorCoreKernel):
                 weights=Descriptor(
                     matrix, tuple(matrix.shape), matrix.stride(), (config.block_n, config.block_k)
                 ),
-                border_sums=border_sums,
-                x_zero_point=x.params.zero_point,
+                borders=borders(layer, tensors, builder),
                 images=layer.batch,
-                B=Boxes(layer.depth, self.box, config.block_m, config.block_n, config.block_k, cuts, index),  # type: ignore[arg-type]
+                B=Boxes(
+                    layer.depth, self.box, config.block_m, config.block_n, config.block_k, cuts(layer), index
+                ),
                 **self.shared_arguments(tensors),
             )
         )

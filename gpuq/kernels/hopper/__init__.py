@@ -1,0 +1,1 @@
+"""The warp-specialized convolution for sm90, in Gluon. Triton's interpreter cannot run it."""
