@@ -22,6 +22,11 @@ class Gpu:
     def arch(self) -> str:
         return f"sm{self.capability}"
 
+    @property
+    def multiplies_from_shared(self) -> bool:
+        """Whether its tensor cores read shared memory. The others take their operands from registers."""
+        return 90 <= self.capability < 120
+
     def floor_seconds(self, operations: int, traffic: int) -> float:
         return max(operations / self.int8_rate, traffic / self.bandwidth)
 

@@ -239,14 +239,14 @@ def test_a_call_on_packed_weights_never_synchronizes():
     assert_same(*results)
 
 
-def test_the_launcher_can_pick_tma_on_sm90_only():
+def test_the_launcher_can_pick_tma_from_sm90_on():
     weight = gpuq.pack(random_q((64, 64, 3, 3), QParams(0.01), device="cpu"))
 
     def work():
         for batch in (8, 32, 256):
             gpuq.conv2d(empty(batch, 64, 56, 56, qparams=QParams(0.1)), weight, padding=1, qparams=Y)
 
-    assert ["conv_tma" in {step.name for step in planned(work, arch)} for arch in ("sm89", "sm90")] == [
+    assert ["conv_tma" in {step.name for step in planned(work, arch)} for arch in ("sm89", "sm100")] == [
         False,
         True,
     ]

@@ -36,7 +36,7 @@ def bit_cases(setting: Setting, workloads: list[Workload]) -> list[Case]:
 
 
 def sample_case(folder: Path) -> Case:
-    return Case("tests/sample", partial(_passes, _SAMPLE, folder), _LIMIT, prepare=_compile_sample)
+    return Case("tests/sample", partial(passes, _SAMPLE, folder), _LIMIT, prepare=_compile_sample)
 
 
 def suite_case(setting: Setting, folder: Path, name: str, selection: str) -> Case:
@@ -88,7 +88,7 @@ def _sanitize(tool: str, folder: Path) -> Row:
     # Libraries probe the driver with calls that may fail, which is no fault of a kernel.
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
     # Without PyTorch's cache, every tensor is an allocation of its own, whose bounds the sanitizer knows.
-    return _passes([*command, *_SAMPLE], folder, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    return passes([*command, *_SAMPLE], folder, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
 
 def _racecheck(folder: Path) -> Row:
@@ -99,7 +99,7 @@ def _racecheck(folder: Path) -> Row:
     return row
 
 
-def _passes(command: list[str], folder: Path, **environment: str) -> Row:
+def passes(command: list[str], folder: Path, **environment: str) -> Row:
     if status := _start(command, folder, environment).wait():
         last_line = (folder / LOG).read_text(errors="replace").strip().splitlines()[-1]
         return Row(error=f"status {status}, see {LOG}: {last_line[:300]}")

@@ -23,7 +23,7 @@ from gpuq.runtime.backend import Backend
 from gpuq.runtime.trace import KernelStep
 
 # Compiling the peer takes most of a case's time.
-_LIMIT = 240.0
+LIMIT = 240.0
 _WITH_NUMERICS = ("conv", "linear", "add", "avg_pool", "adaptive_avg_pool", "global_avg_pool", "mean")
 
 Change = Callable[[Graph], Graph]
@@ -76,7 +76,7 @@ def cases(setting: Setting, workloads: list[Workload], group: str = "models") ->
         Case(
             f"{group}/{w}",
             partial(_time, w, setting),
-            _LIMIT,
+            LIMIT,
             prepare=partial(_compile_with_peer, w, setting),
         )
         for w in workloads
@@ -85,7 +85,7 @@ def cases(setting: Setting, workloads: list[Workload], group: str = "models") ->
 
 def tuning_case(setting: Setting, workload: Workload, budget: float, retune: bool) -> Case:
     run = partial(_tune, workload, setting, budget, retune)
-    return Case(f"tune/{workload}", run, budget + _LIMIT, prepare=partial(workload.path, setting))
+    return Case(f"tune/{workload}", run, budget + LIMIT, prepare=partial(workload.path, setting))
 
 
 def variant_cases(setting: Setting, workload: Workload) -> list[Case]:
@@ -103,7 +103,7 @@ def variant_cases(setting: Setting, workload: Workload) -> list[Case]:
         Case(
             f"variants/{name} {workload}",
             partial(_time_variant, workload, change, peer, plain, setting),
-            _LIMIT,
+            LIMIT,
             prepare=partial(_compile, workload, setting, change, plain),
         )
         for name, (change, peer, plain) in pairs.items()
@@ -112,7 +112,7 @@ def variant_cases(setting: Setting, workload: Workload) -> list[Case]:
 
 def eager_case(setting: Setting, workload: Workload) -> Case:
     prepare = partial(_compile, workload, setting, None)
-    return Case(f"eager/{workload}", partial(_time_eager, workload, setting), _LIMIT, prepare=prepare)
+    return Case(f"eager/{workload}", partial(_time_eager, workload, setting), LIMIT, prepare=prepare)
 
 
 def layer_seconds(model: Model, *inputs: torch.Tensor, gpu: Gpu = TYPICAL["sm90"]) -> dict[str, float]:
@@ -160,7 +160,9 @@ def _checked_result(model: Model, inputs: tuple[torch.Tensor, ...]) -> Any:
     return result
 
 
-def _seconds(model: Model, inputs: tuple[torch.Tensor, ...], setting: Setting, replay: bool = True) -> float:
+def checked_model_seconds(
+    model: Model, inputs: tuple[torch.Tensor, ...], setting: Setting, replay: bool = True
+) -> float:
     check = partial(assert_equal, expected=_checked_result(model, inputs))
     return timing.seconds(model, inputs, budget=5 * setting.budget, rotate=False, replay=replay, check=check)
 
@@ -168,7 +170,7 @@ def _seconds(model: Model, inputs: tuple[torch.Tensor, ...], setting: Setting, r
 def _time(workload: Workload, setting: Setting) -> Row:
     before = _allocated(setting)
     model, inputs = workload.ready(setting)
-    row = Row(_seconds(model, inputs, setting), values={"batch": (*inputs[0].shape, 1)[0]})
+    row = Row(checked_model_seconds(model, inputs, setting), values={"batch": (*inputs[0].shape, 1)[0]})
     with skipping(row, "the time of each layer"):
         row.values["peak_bytes"] = _peak_bytes(model, inputs, before, setting)
         layers = roofline(model, row.values["batch"], setting.gpu).layers
@@ -220,15 +222,15 @@ def _time_variant(
     plain: Change,
     setting: Setting,
 ) -> Row:
-    row = Row(_seconds(*workload.ready(setting, change), setting))
-    add_peer(row, peer, lambda: _seconds(*workload.ready(setting, plain), setting))
+    row = Row(checked_model_seconds(*workload.ready(setting, change), setting))
+    add_peer(row, peer, lambda: checked_model_seconds(*workload.ready(setting, plain), setting))
     return row
 
 
 def _time_eager(workload: Workload, setting: Setting) -> Row:
     model, inputs = workload.ready(setting)
-    row = Row(_seconds(model, inputs, setting, replay=False))
-    add_peer(row, "graph replay", lambda: _seconds(model, inputs, setting))
+    row = Row(checked_model_seconds(model, inputs, setting, replay=False))
+    add_peer(row, "graph replay", lambda: checked_model_seconds(model, inputs, setting))
     return row
 
 

@@ -118,6 +118,10 @@ OPS: dict[str, Callable[[Data], Call]] = {
     "avg_pool2d": lambda d: _pool(d, "avg_pool", 2, 2),
     "global_avg_pool": lambda d: (gpuq.global_avg_pool, (d.q(),)),
     "conv2d": _conv,
+    "conv2d reuse": lambda d: _conv(
+        replace(d, shape=(d.shape[0], max(d.shape[1], 32), *d.shape[2:])),
+        config=gpuq.Config.parse("gemm 256x64x32 w4 s3 columns64 reuse"),
+    ),
     "conv2d 1x1": partial(_conv, side=1),
     "conv2d depthwise": partial(_conv, group_size=1),
     "conv2d grouped": partial(_conv, group_size=8),

@@ -1,14 +1,16 @@
 """Results as tables, which are Markdown too, and as a plot."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import cycle
 from pathlib import Path
+from statistics import geometric_mean
 
 from rich import box
 from rich.table import Table
 
 from gpuq.bench.results import Change, Results
+from gpuq.core.config import Config
 from gpuq.extras import require
 from gpuq.files import replacing
 from gpuq.inspection.tables import print_table
@@ -50,6 +52,23 @@ def show_losses(results: Results, name: str, count: int = 12) -> None:
     if rows:
         print_markdown(
             f"Where {name} loses the most.", ["layer", "configuration", "time", "estimated floor"], rows
+        )
+
+
+def show_forms(results: Results) -> None:
+    """From the tuner's trials: on how many layers each form of kernel was timed, and won."""
+    ratios = defaultdict(list)
+    for layer in (layer for row in results.rows.values() for layer in row.values.get("tuning", [])):
+        timed = sorted((t["seconds"], t["config"]) for t in layer["trials"] if t["seconds"])
+        for form, seconds in {Config.parse(text).form: time for time, text in reversed(timed)}.items():
+            ratios[form].append(seconds / timed[0][0])
+    rows = [
+        [form, str(len(each)), str(each.count(1)), f"{geometric_mean(each):.2f}×"]
+        for form, each in sorted(ratios.items())
+    ]
+    if rows:
+        print_markdown(
+            "The tuned layers, by kernel.", ["form", "timed", "fastest", "time over the best"], rows
         )
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from gpuq import catalog
-from gpuq.bench import checks, host, layers, models, networks, ops, start
+from gpuq.bench import ablations, checks, host, layers, models, networks, ops, profile, start
 from gpuq.bench.cases import Case, Setting
 from gpuq.bench.models import Workload
 from gpuq.bench.results import Row
@@ -76,6 +76,12 @@ def measure(
         ),
         tuned(*models.cases(setting, list(TUNED)))
         + untuned(*streams, uint8, *unless_tiny(memcheck), start.case(setting, RESNET)),
+        untuned(
+            ablations.case(setting, RESNET, ablations.PLAIN, ablations.UNFUSED),
+            ablations.case(setting, LATENCY, ablations.SERIAL, ablations.PLAIN),
+            *unless_tiny(*(ablations.case(setting, w, ablations.UNFUSED) for w in (MOBILENET, EFFICIENTNET))),
+        )
+        + tuned(*unless_tiny(profile.case(setting, RESNET, folder))),
         tuned(*layers.cases(setting, 256, tune=True, retune=retune)),
         untuned(
             *models.cases(setting, NEVER_TUNED, "untuned"),

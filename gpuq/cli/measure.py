@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure(args: argparse.Namespace, scratch: Path, deadline: float) -> int:
-    from gpuq.bench import checks, report, results, runner, suites
+    from gpuq.bench import checks, profile, report, results, runner, suites
     from gpuq.bench.cases import Setting
 
     setting, folder = Setting.here(args.tiny, scratch), args.out.resolve()
@@ -71,10 +71,11 @@ def _measure(args: argparse.Namespace, scratch: Path, deadline: float) -> int:
         found.continue_from(results.read(earlier / _RESULTS))
     if args.wheels:
         _install(args.wheels, scratch / "site")
+    logs = (checks.LOG, checks.OUTCOMES, profile.COUNTERS)
     # Reading a model file may need one of the wheels.
-    protect_inputs([folder / name for name in (_RESULTS, _PLOT, checks.LOG, checks.OUTCOMES)], args.file)
+    protect_inputs([folder / name for name in (_RESULTS, _PLOT, *logs)], args.file)
     if earlier and earlier != folder:
-        _copy(earlier, folder, [checks.LOG, checks.OUTCOMES, f"{suites.TABLES}/*.json"])
+        _copy(earlier, folder, [*logs, f"{suites.TABLES}/*.json"])
     for name in [case.name for case in cases if args.again and case.name in found.rows]:
         # The old row stands until there is a new one, which may be in a later run.
         found.rows[name].skipped["a repeat"], found.rows[name].tries = results.UNFINISHED, 0
@@ -89,6 +90,7 @@ def _measure(args: argparse.Namespace, scratch: Path, deadline: float) -> int:
     for workload in (suites.RESNET, suites.MOBILENET):
         tuned = f"models/{workload}"
         report.show_losses(found, tuned if tuned in found.rows else f"untuned/{workload}")
+    report.show_forms(found)
     try:
         report.plot(found, folder / _PLOT)
     except ModuleNotFoundError as error:

@@ -19,7 +19,8 @@ class Config:
     warps: for "hopper", 4 if its two groups of warps take turns, and 8 if they take each step together.
         Each group has a tile of `block_m` pixels.
     block_k: the inputs summed per step. For "depthwise", the rows of outputs that share their loads.
-    columns: for "depthwise", the columns of outputs that share their loads.
+    columns: for "depthwise", the columns of outputs that share their loads. For "gemm" with `reuse`, the
+        pixels in each of a tile's rows.
     split_k: how many blocks share each sum.
     persistent: each block keeps its weights and walks over many tiles of pixels.
     reuse: a tile's rows of pixels share their loads across the rows of taps.

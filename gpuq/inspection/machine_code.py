@@ -73,7 +73,9 @@ def read(step: Launch, capability: int) -> MachineCode:
         ),
         instructions=sum(one.opcode != "NOP" for one in code),
         main_loop=min((len(loop) for loop in loops if any(i in loop for i in products)), default=None),
-        tile_loads=_tile_loads(compiled.asm.get("ttir", ""), compiled.asm["ptx"]),
+        tile_loads=_tile_loads(
+            compiled.asm["ttgir" if step.kernel.is_gluon() else "ttir"], compiled.asm["ptx"]
+        ),
         epilogue=_epilogue(code),
         serialized=step.kernel.is_gluon() and _is_serialized(listing),
     )
@@ -115,7 +117,7 @@ def _tile_loads(ir: str, ptx: str) -> dict[str, int]:
         path, number = re.findall(r'"(.*)":(\d+)', locations[name])[0]
         return Path(path).name, int(number)
 
-    tiles = re.findall(r"tt\.load .*: tensor<(?!1x)\d+x\d+x!tt\.ptr<i8>> loc\((#loc\d*)\)", ir)
+    tiles = re.findall(r"tt\.load .*: tensor<(?!1x)\d+x\d+x!tt\.ptr<i8>(?:, #\w+)?> loc\((#loc\d*)\)", ir)
     lines = set(map(innermost, tiles))
     widths = {"TMA": VECTOR} if "cp.async.bulk.tensor" in ptx else {}
     for line, text in _ptx_lines(ptx):

@@ -100,7 +100,7 @@ def conv_gemm(
     """One tile per block. Neighbouring blocks share their pixels, so that those come from L2."""
     prefetch(operands.weights, G.groups * G.width * G.weight_pitch)
     wait_for_inputs()
-    tile, group, column, channel = _columns(G)
+    tile, group, column, channel = columns_of(G)
     pixel = rows_of(tile, G)
     if SHORTCUT_G is not None:  # first, while no accumulator takes registers
         residual = shortcut_tile(
@@ -109,7 +109,7 @@ def conv_gemm(
     accumulator = sum_tile(
         operands, weight_zero_points, epilogue, pixel, pixels, group, column, out_size, G, S, E
     )
-    mask = _mask(pixel, pixels, column, G)
+    mask = mask_of(pixel, pixels, column, G)
     if G.splits > 1:
         _finish_split(accumulator, split, epilogue, pixel, channel, mask, G, E)
     else:
@@ -139,7 +139,7 @@ def sum_tile(
     """The main loop. Unless the sum is split, the accumulator includes the offset."""
     channel = group * G.width + column
     image, corner = _windows(pixel, pixels, out_size, G, S)
-    weight_rows = _weight_rows(operands.weights, group, column, G)
+    weight_rows = weight_rows_of(operands.weights, group, column, G)
     ones_rows = (G.groups * G.width + tl.arange(0, ONES_ROWS))[None, :].to(G.index_type) * G.weight_pitch
     lane = tl.arange(0, G.block_k)[:, None]
 
@@ -151,7 +151,7 @@ def sum_tile(
     first_step = 0 if G.splits == 1 else tl.program_id(1) * G.steps
     for step in range(operands.steps):
         k = (first_step + step) * G.block_k
-        inputs = _inputs(operands, epilogue, group, image, corner, k, G, S, E)
+        inputs = input_tile(operands, epilogue, group, image, corner, k, G, S, E)
         if G.hides_inputs:
             # On sm8x, Triton 3.8 would carry the next operands round the loop at a register for each byte,
             # and spill. Its prefetching stops at an operation with two operands, and ptxas drops this one.
@@ -197,7 +197,7 @@ def all_inputs(
 ) -> tl.tensor:
     """Of a shortcut whose sum is one step."""
     image, corner = _windows(pixel, pixels, out_size, G, S)
-    return _inputs(shortcut.operands, shortcut.epilogue, 0, image, corner, 0, G, S, E)
+    return input_tile(shortcut.operands, shortcut.epilogue, 0, image, corner, 0, G, S, E)
 
 
 @triton.jit
@@ -207,7 +207,7 @@ def one_step_tile(
     """As `shortcut_tile`, from `all_inputs`."""
     args = shortcut.epilogue
     weights = tl.load(
-        _weight_rows(shortcut.operands.weights, 0, column, G) + tl.arange(0, G.block_k)[:, None]
+        weight_rows_of(shortcut.operands.weights, 0, column, G) + tl.arange(0, G.block_k)[:, None]
     )
     offset = load_offset(args, column, E).broadcast_to(G.block_m, G.block_n)
     accumulator = tl.dot(inputs, weights, offset, out_dtype=tl.int32)
@@ -252,8 +252,8 @@ def conv_gemm_persistent(
     """For a short K: a block keeps its weights, and loads later tiles of pixels while it stores this one."""
     prefetch(operands.weights, G.groups * G.width * G.weight_pitch)
     wait_for_inputs()
-    first_tile, group, column, channel = _columns(G)
-    weight_rows = _weight_rows(operands.weights, group, column, G)
+    first_tile, group, column, channel = columns_of(G)
+    weight_rows = weight_rows_of(operands.weights, group, column, G)
     kept = ()
     for step in tl.static_range(G.steps):
         kept = kept + (tl.load(weight_rows + (step * G.block_k + tl.arange(0, G.block_k)[:, None])),)
@@ -262,17 +262,17 @@ def conv_gemm_persistent(
     for tile in range(first_tile, tl.cdiv(pixels, G.block_m), walkers):
         pixel = rows_of(tile, G)
         image, corner = _windows(pixel, pixels, out_size, G, S)
-        mask = _mask(pixel, pixels, column, G)
+        mask = mask_of(pixel, pixels, column, G)
         residual = load_residual(epilogue, pixel, channel, mask, E)
         accumulator = offset.broadcast_to(G.block_m, G.block_n)
         for step in tl.static_range(G.steps):
-            inputs = _inputs(operands, epilogue, group, image, corner, step * G.block_k, G, S, E)
+            inputs = input_tile(operands, epilogue, group, image, corner, step * G.block_k, G, S, E)
             accumulator = tl.dot(inputs, kept[step], accumulator, out_dtype=tl.int32)
         store_tile(accumulator, residual, constants, epilogue, pixel, channel, mask, E)
 
 
 @triton.jit
-def _columns(G: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def columns_of(G: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """This block's tile of pixels, its group, and its output channels within the group and overall."""
     per_group: tl.constexpr = (G.width + G.block_n - 1) // G.block_n
     block = tl.program_id(0)
@@ -287,7 +287,7 @@ def rows_of(tile: tl.tensor, G: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _mask(pixel: tl.tensor, pixels: tl.tensor, column: tl.tensor, G: tl.constexpr) -> tl.tensor:
+def mask_of(pixel: tl.tensor, pixels: tl.tensor, column: tl.tensor, G: tl.constexpr) -> tl.tensor:
     if G.width % G.block_n == 0:
         return pixel < pixels
     else:
@@ -295,7 +295,7 @@ def _mask(pixel: tl.tensor, pixels: tl.tensor, column: tl.tensor, G: tl.constexp
 
 
 @triton.jit
-def _weight_rows(weights: tl.tensor, group: tl.tensor, column: tl.tensor, G: tl.constexpr) -> tl.tensor:
+def weight_rows_of(weights: tl.tensor, group: tl.tensor, column: tl.tensor, G: tl.constexpr) -> tl.tensor:
     if G.width % G.block_n != 0:
         column = tl.minimum(column, G.width - 1)
     return weights + (group * G.width + column).to(G.index_type) * G.weight_pitch
@@ -315,7 +315,7 @@ def _windows(
 
 
 @triton.jit
-def _inputs(
+def input_tile(
     operands: Operands,
     epilogue: EpilogueArgs,
     group: tl.tensor,

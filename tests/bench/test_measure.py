@@ -3,6 +3,7 @@ import os
 import sys
 import zipfile
 from dataclasses import replace
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -10,12 +11,17 @@ import torch
 
 import gpuq
 from benchmarks import goals
-from gpuq.bench import checks, fp16, peers, results, suites, trials
+from gpuq import gpus
+from gpuq.bench import ablations, checks, fp16, peers, profile, report, results, suites, trials
 from gpuq.bench.cases import Case, WrongResult
 from gpuq.bench.results import Results, Row
 from gpuq.cli import main, measure
 from gpuq.graph.model import Model
+from gpuq.inspection.planning import planned_calls
+from gpuq.ops.conv import choices
+from gpuq.runtime import cuda
 from gpuq.tuning.results import LayerResult, Trial, Tuning
+from tests.kernels.real_blocks import BLOCKS
 from tests.support import run_python
 
 
@@ -102,7 +108,7 @@ def test_wheels_reach_other_processes_and_a_bad_one_costs_nothing_else(tmp_path,
         wheel.writestr("carried-1.dist-info/RECORD", "")
     measure._install(tmp_path, tmp_path / "site")
     assert "broken-1-py3-none-any.whl is not installed" in capsys.readouterr().err
-    assert checks._passes([sys.executable, "-c", "import carried"], tmp_path) == Row()
+    assert checks.passes([sys.executable, "-c", "import carried"], tmp_path) == Row()
     assert "imported" in (tmp_path / checks.LOG).read_text()
 
 
@@ -135,6 +141,52 @@ def test_memcheck_can_fail_a_run_and_racecheck_cannot(tmp_path, monkeypatch):
     assert memcheck.error.endswith("--tool=memcheck found 2 errors, caching off: 1")
     assert racecheck.is_complete
     assert "racecheck found 2 errors" in racecheck.advice
+
+
+def test_the_profiler_gets_a_program_and_leaves_the_clocks_alone(tiny, tmp_path, monkeypatch):
+    tool = tmp_path / "ncu"
+    tool.write_text('#!/bin/sh\necho "$@"\n')
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    assert profile.case(tiny, suites.RESNET, tmp_path).run().is_complete
+    *options, module, path, batch = (tmp_path / checks.LOG).read_text().splitlines()[-1].split()
+    assert "--clock-control=none" in options
+    assert (module, len(gpuq.load(path).inputs), batch) == ("gpuq.bench.profile", 1, "2")
+
+
+def test_each_ablation_switches_its_technique_off():
+    def kernels():
+        return [
+            call.plan.config.kernel
+            for call in planned_calls(BLOCKS["bottleneck 64"](), 256, gpus.typical("sm90"))
+            if call.layers
+        ]
+
+    ranking = choices.ranking
+    with (
+        mock.patch("gpuq.ops.conv.hopper.INTERPRETED", False),
+        mock.patch.object(choices, "ranking", cache(ranking.__wrapped__)),
+    ):
+        assert "hopper_chain" in kernels()
+        with ablations.SWITCHES[ablations.PLAIN]():
+            assert "chain" in kernels() and not any("hopper" in name for name in kernels())
+        with ablations.SWITCHES[ablations.UNFUSED]():
+            assert "hopper" in kernels() and not any("chain" in name for name in kernels())
+    with ablations.SWITCHES[ablations.SERIAL](), mock.patch.object(gpus, "present"):
+        assert not cuda.backend(0).dependent_launch
+
+
+def test_each_form_is_ranked_by_its_best_trial(capsys):
+    times = {
+        "gemm 64x64x64 w4 s3": 3.0,
+        "gemm 64x32x64 w4 s3": 2.0,
+        "hopper 64x64x64 w4 s3": 1.0,
+        "tma 64x64x64 w4 s3": None,
+    }
+    layer = {"trials": [{"config": text, "seconds": seconds} for text, seconds in times.items()]}
+    report.show_forms(Results("H100", True, False, rows={"tune/a": Row(values={"tuning": [layer]})}))
+    rows = [line.replace("|", " ").split() for line in capsys.readouterr().out.splitlines() if "×" in line]
+    assert rows == [["gemm", "1", "0", "2.00×"], ["hopper", "1", "1", "1.00×"]]
 
 
 def test_tests_that_passed_do_not_run_again_and_a_broken_context_costs_one(tmp_path):

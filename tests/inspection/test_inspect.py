@@ -38,8 +38,8 @@ def layers(report):
 
 def test_a_sample_of_layers_meets_resnet50s_targets(report):
     missed = {goal.name for goal in targets.goals(report) if goal.verdict != "reach met"}
-    # The first layer weighs too much in so short a model, and a chain prefetches its residual by 8 bytes.
-    assert missed <= {"useful tensor-core multiplies", "narrowest input, weight or residual load"}
+    # The first layer weighs too much in so short a model.
+    assert missed <= {"useful tensor-core multiplies"}
 
 
 @pytest.mark.parametrize(
@@ -48,6 +48,7 @@ def test_a_sample_of_layers_meets_resnet50s_targets(report):
         ({"tile_loads": {"narrow": 1}}, 0),
         ({"spilled_bytes": 8}, 1),
         ({"approximate_divisions": 1}, 1),
+        ({"serialized": True}, 1),
         ({"tensor_core": None}, 1),
     ],
 )
@@ -83,7 +84,7 @@ def test_each_layer_is_described(layers):
     assert (to_nchw.op, to_nchw.kernels, to_nchw.traffic) == ("copy", [], 2 * 256 * 64 * 56 * 56)
     assert {layer.kernels[-1].tensor_core for layer in (first, last)} == {"IGMMA"}
     assert first.kernels[0].tensor_core is None
-    assert sorted(last.kernels[0].tile_loads.values()) == [8, 16, 16, 16]  # residual, input and two weights
+    assert sorted(last.kernels[0].tile_loads.values()) == [16, 16]  # TMA, and the residual
     assert last.traffic == 3 * 256 * 64 * 56 * 56 + 10 * 64 * 64 + 2 * 4 * 64
     assert last.floor_seconds == pytest.approx(last.traffic / 3.0e12)
     assert first.operations == 2 * 256 * 64 * 112 * 112 * 3 * 49

@@ -29,6 +29,7 @@ def calls(device, capability):
     yield conv(x, 80, 64, 3, 3, config=Config("gemm", 64, 64, 64), residual=image(2, 80, 9, 9))
     yield conv(x, 48, 64, 3, 3, config=Config("gemm", 64, 32, 64, split_k=3), numerics="tflite")
     yield conv(x, 80, 64, 1, 1, config=Config("gemm", 64, 64, 64, persistent=True), activation="silu")
+    yield conv(x, 48, 64, 3, 3, config=Config.parse("gemm 128x64x32 w4 s3 columns64 reuse"))
     yield conv(image(2, 24, 9, 9, qparams=unsigned), 40, 24, 3, 3, weight=QParams(0.004, 100, torch.uint8))
     yield conv(x, 64, 1, 3, 3, groups=64, stride=2, qparams=QParams([0.1] * 64, axis=1))
     yield conv(x, 64, 16, 2, 2, stride=2, padding=0, function=gpuq.conv_transpose2d)

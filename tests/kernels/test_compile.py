@@ -45,11 +45,37 @@ def forms_that_the_interpreter_skips():
 
 
 def accesses_before_the_wait(ptx):
-    """None if there is no wait. No branch may pass it, so the order of the text is the order in time."""
-    before, wait, _ = re.sub(r"//.*", "", ptx).partition("griddepcontrol.wait")
-    jumps = [label for label in re.findall(r"\bbra\S*\s+(\S+);", before) if f"{label}:" not in before]
-    accesses = re.findall(r"\b(?:ld|ldu|st|atom|red|cp|prefetch|ret|exit)\b[\w.:]*", before)
-    return sorted({a for a in accesses + jumps if ".param" not in a}) if wait else None
+    """What a thread does to global memory on any path that has passed no wait. None if there is no wait."""
+    if "griddepcontrol.wait" not in ptx:
+        return None
+    body = re.sub(r"//.*|\.loc\s.*", "", ptx).partition(".entry")[2]
+    lines = [line.strip(" \t\n{}") for line in re.split(r"(?<=[\w)]:)\s|;", body)]
+    labels = {line.split()[-1][:-1]: index for index, line in enumerate(lines) if line.endswith(":")}
+    seen, waiting, found = set(), [0], set()
+    while waiting:
+        if (index := waiting.pop()) in seen or "griddepcontrol.wait" in (line := lines[index]):
+            continue
+        seen.add(index)
+        found.update(re.findall(r"(?<![.\w])(?:ld|ldu|st|atom|red|cp|prefetch|ret|exit)\b[\w.:]*", line))
+        if jump := re.search(r"\bbra(?:\.uni)?\s+(\S+)", line):
+            waiting.append(labels[jump[1]])
+        elif table := re.search(r"\bbrx\.idx.*,\s*(\S+)", line):
+            waiting += [labels[name] for name in re.findall(r"\$\w+", lines[labels[table[1]] + 1])]
+        if not re.match(r"(bra|brx|ret|exit)\b", line):
+            waiting.append(index + 1)
+    return sorted(name for name in found if not re.fullmatch(r"(ld|st)\.(param|shared).*", name))
+
+
+def test_a_path_around_the_wait_is_found():
+    def accesses(jump):
+        return accesses_before_the_wait(
+            f".entry k() {{ ld.param.b64 %rd1, [p]; {jump} griddepcontrol.wait; ld.global.b8 %rs1, [%rd1];\n"
+            "$L1:\n st.global.b8 [%rd1], %rs1; ret; }"
+        )
+
+    assert accesses("") == []
+    assert accesses("@%p1 bra $L1;") == ["ret", "st.global.b8"]
+    assert accesses("\n$T: .branchtargets $L1; brx.idx %r1, $T;") == ["ret", "st.global.b8"]
 
 
 def compile_sample(capability):
@@ -84,6 +110,8 @@ def test_every_kernel_compiles(capability):
         assert kernel["shared"] <= gpus.typical(f"sm{capability}").shared_memory, kernel
         if capability < 90:
             assert kernel["early"] is None, kernel
+        elif kernel["name"] == "conv_hopper":  # the warps that wait for work end when the first ones say so
+            assert kernel["early"] == ["prefetch.global.L2", "ret"], kernel
         elif re.search("conv_gemm|chain|conv_max_pool", kernel["name"]):
             assert kernel["early"] == ["prefetch.global.L2"], kernel
         else:

@@ -15,17 +15,27 @@ CONVS = {1: gpuq.conv1d, 2: gpuq.conv2d, 3: gpuq.conv3d}
 TRANSPOSED = {1: gpuq.conv_transpose1d, 2: gpuq.conv_transpose2d, 3: gpuq.conv_transpose3d}
 
 
-def legal_configs(function, *args, **kwargs):
+def legal_configs(function, *args, gpu=GPU, **kwargs):
     """All that the launcher or the tuner could pick for this call."""
-    with launch.dry_run(GPU) as dry:
+    with launch.dry_run(gpu) as dry:
         function(*args, **kwargs)
     layers = dry.calls[-1][0].spec.tunables()
-    configs = layers[0].candidates(GPU)
-    return [c for c in configs if not any(layer.objection(c, GPU) for layer in layers)]
+    configs = layers[0].candidates(gpu)
+    return [c for c in configs if not any(layer.objection(c, gpu) for layer in layers)]
 
 
 def check_layer(
-    rng, function, x, weight_shape, channels, *geometry, weight_axis=0, out_axis=1, only="", **keywords
+    rng,
+    function,
+    x,
+    weight_shape,
+    channels,
+    *geometry,
+    weight_axis=0,
+    out_axis=1,
+    only="",
+    gpu=GPU,
+    **keywords,
 ):
     """Draws everything that follows the sums, and a configuration. Its form has the word `only`."""
     terms = prod(weight_shape) // channels
@@ -55,7 +65,7 @@ def check_layer(
             if rng.random() < 0.4:
                 floats = draws.floats(rng, shape, 4 * times).to(rng.choice(draws.FLOATS))
                 keywords["residual"] = draws.laid_out(rng, floats)
-    configs = legal_configs(function, *args, **keywords)
+    configs = legal_configs(function, *args, gpu=gpu, **keywords)
     kinds = sorted({c.form for c in configs if only in c.form})
     assume(kinds or not only)
     if only or (kinds and rng.random() < 0.8):
@@ -106,6 +116,17 @@ def test_layers_of_real_networks(rng):
     dilation = rng.choice([1, 1, 2])
     padding = [(side // 2 * dilation + rng.randint(0, 1), side // 2 * dilation)] * 2 if side > 1 else 0
     check_layer(rng, gpuq.conv2d, x, (width, depth, side, side), width, 1, padding, dilation)
+
+
+@draws.cases(16)
+def test_rows_that_share_their_loads(rng):
+    groups, depth, width = rng.choice([1, 1, 2]), rng.choice([64, 64, 128]), rng.choice([40, 64, 144])
+    kernel = rng.choice([(3, 3), (3, 3), (5, 1), (2, 4)])
+    padding = rng.choice([0, [(rng.randint(0, 2), rng.randint(0, 2)) for _ in kernel]])
+    stride, dilation = rng.choice([(1, 1), (1, 1), (2, 1), ((1, 3), (1, 2))])
+    x = draws.tensor(rng, (rng.randint(1, 3), groups * depth, rng.randint(5, 11), rng.randint(7, 11)))
+    shape, geometry = (groups * width, depth, *kernel), (stride, padding, dilation, groups)
+    check_layer(rng, gpuq.conv2d, x, shape, groups * width, *geometry, only="reuse", gpu=gpus.typical("sm89"))
 
 
 @draws.cases(25)

@@ -115,6 +115,7 @@ def _consume(
     E: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
+    wait_for_inputs()  # the first warps have, but no barrier is said to pass that on
     first_round, first_channel = start_of(T, E.channels)
     first_channel = gl.multiple_of(pinned(first_channel), T.block_n)
     member: gl.constexpr = GROUP if T.together == 2 else 0

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from gpuq.kernels.dependent import LINE, prefetch_at
+from gpuq.kernels.dependent import LINE, prefetch_at, wait_for_inputs
 from gpuq.kernels.epilogue import EpilogueArgs
 from gpuq.kernels.hopper.layouts import PIXELS, pinned
 from gpuq.kernels.hopper.links import LinkMaps, LinkStages, load_links
@@ -28,6 +28,7 @@ def produce(
     C: gl.constexpr,
 ) -> None:
     """`args` are those of the layer with the residual, which in a chain is the wide one."""
+    wait_for_inputs()
     first_round, first_channel = start_of(T, E.channels)
     index = gl.to_tensor(0)
     while first_round + index * work.walkers < work.rounds:

@@ -19,12 +19,14 @@ from gpuq.ops.conv.hopper_chain import HopperChain
 from gpuq.ops.conv.kernel import LOAD_LATENCY_SECONDS, Kernel
 from gpuq.ops.conv.layer import Layer
 from gpuq.ops.conv.pooled import ConvMaxPool, DepthwiseMean
+from gpuq.ops.conv.reuse import ReusingGemm
 from gpuq.ops.conv.tma import Tma
 from gpuq.runtime.launches import cdiv, power_of_two
 
 KERNELS: dict[str, type[Kernel]] = {
     "gemm": Gemm,
     "gemm persistent": PersistentGemm,
+    "gemm reuse": ReusingGemm,
     "float_gemm": FloatGemm,
     "tma": Tma,
     "hopper": Hopper,
@@ -47,8 +49,8 @@ MOST_REGISTERS = 220
 
 
 def kernel_for(layer: Layer, config: Config, gpu: Gpu) -> Kernel:
-    kind = KERNELS.get(f"{config.kernel} persistent") if config.persistent else None
-    return (kind or KERNELS[config.kernel])(layer, config, gpu)
+    form = config.kernel + (" reuse" if config.reuse else " persistent" * config.persistent)
+    return (KERNELS.get(form) or KERNELS[config.kernel])(layer, config, gpu)
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Choices:
         ):
             return "its sizes must be positive integers"
         if config.kernel not in KERNELS:
-            return f"there is no such kernel. This layer's default is {self.ranked(gpu)[0]}"
+            return f"the kernels are {', '.join(name for name in KERNELS if name.isidentifier())}"
         if KERNELS[config.kernel].pool != self.layer.pool:
             return "this kernel and this layer do not end in the same pool"
         kernel = kernel_for(self.layer, config, gpu)
@@ -92,7 +94,7 @@ class Choices:
         return [kernel.config for kernel in [k for k in fitting if k.is_efficient] or fitting]
 
     def ranked(self, gpu: Gpu) -> tuple[Config, ...]:
-        return _ranked(Choices(self.layer.typical()), gpu)
+        return ranking(Choices(self.layer.typical()), gpu)
 
     def idles_the_card(self, gpu: Gpu) -> bool:
         """Whether a fused layer's larger tiles leave idle what the plain layer would fill."""
@@ -125,7 +127,7 @@ class Choices:
 
 
 @lru_cache(maxsize=1024)
-def _ranked(choices: Choices, gpu: Gpu) -> tuple[Config, ...]:
+def ranking(choices: Choices, gpu: Gpu) -> tuple[Config, ...]:
     """Those that leave most of the card idle come last."""
 
     def rank(config: Config) -> tuple[bool, float]:
