@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from math import prod
 from unittest import mock
 
 import pytest
@@ -107,11 +108,25 @@ def test_faults_in_a_kernel_are_found():
     assert code["tensor_core"] is None
 
 
-def test_resnet50_keeps_to_its_launches_traffic_and_useful_multiplies():
+@pytest.fixture(scope="module")
+def resnet50():
     pytest.importorskip("torchvision")
-    calls = planned_calls(catalog.open_model("resnet50"), 256, gpus.typical("sm90"))
+    return catalog.open_model("resnet50")
+
+
+def test_resnet50_keeps_to_its_launches_traffic_and_useful_multiplies(resnet50):
+    calls = planned_calls(resnet50, 256, gpus.typical("sm90"))
     calls = [call for call in calls if call.plan.spec.dtype != torch.float16]
     launches = [step for call in calls for step in call.plan.launches]
     assert len(launches) <= 40
     assert 13e6 < sum(call.traffic for call in calls) / 256 <= 21e6
     assert 0.85 <= sum(call.operations for call in calls) / (2 * sum(s.multiplies for s in launches)) <= 1
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90"])
+def test_one_image_takes_few_launches_and_fills_the_card(resnet50, arch):
+    gpu = gpus.typical(arch)
+    calls = planned_calls(resnet50, 1, gpu)
+    assert sum(len(call.plan.launches) for call in calls) <= 55
+    idle = [c.name for c in calls if c.layers and 2 * prod(c.plan.launches[-1].grid) < gpu.processors]
+    assert not idle
