@@ -74,6 +74,8 @@ class Choices:
         if KERNELS[config.kernel].pool != self.layer.pool:
             return "this kernel and this layer do not end in the same pool"
         kernel = kernel_for(self.layer, config, gpu)
+        if config.reuse and not kernel.can_reuse:
+            return "this kernel has no form with reuse"
         too_large = max(sizes) > 512 or config.block_n > 256 or config.warps > 16
         if too_large or any(n != power_of_two(n) for n in (kernel.dot_rows, *sizes[1:])):
             return "its tile and warps must be powers of two, up to 512x256x512 and 16"

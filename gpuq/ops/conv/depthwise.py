@@ -75,7 +75,6 @@ class Depthwise(Kernel):
             not self.layer.links and self.layer.shortcut is None,
         )
         yield "depthwise is neither split nor persistent", config.split_k == 1 and not config.persistent
-        yield "depthwise has no such form: its patches always share their loads", not config.reuse
         tallest = _LONGEST_SIDE if row_taps == kernel[0] else 1
         widest = _LONGEST_SIDE if column_taps == kernel[-1] and len(kernel) > 1 else 1
         yield "a patch has up to 8 rows, or 1 under a tall kernel", self.height <= tallest

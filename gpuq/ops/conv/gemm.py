@@ -115,8 +115,7 @@ class TensorCoreKernel(Kernel):
             min(config.block_m, config.block_n, config.block_k // 2) >= 16,
         )
         yield "this kernel runs no chain", not self.layer.links
-        yield "only depthwise has columns", config.columns == 1
-        yield "this kernel reuses no loads", not config.reuse
+        yield "this form has no columns", config.columns == 1
         yield "one block's sum could pass int32", self.block_sum <= LONGEST_SUM
 
     @property

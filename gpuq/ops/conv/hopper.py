@@ -38,6 +38,7 @@ _POINTWISE = Slide((1, 1), (1, 1), (1, 1), (0, 0), (1, 1), (False, False), 1, Fa
 
 
 class Hopper(Kernel):
+    can_reuse = True
     most_outputs = 192
 
     @classmethod

@@ -62,6 +62,7 @@ class Kernel(ABC):
     runs_chains: ClassVar[bool] = False
     pool: ClassVar[str | None] = None  # the one that it runs after the layer
     reads_floats: ClassVar[bool] = False  # a float input then needs no staging
+    can_reuse: ClassVar[bool] = False
     most_outputs: ClassVar[int] = 128  # for each thread
 
     @classmethod

@@ -17,6 +17,8 @@ _MOST_ROWS_OF_INPUT = 9  # each is a line of the main loop
 
 
 class ReusingGemm(Gemm):
+    can_reuse = True
+
     @classmethod
     def candidates(cls, layer: Layer, gpu: Gpu) -> Iterator[Config]:
         if gpu.multiplies_from_shared or layer.slide.kernel[0] == 1:
