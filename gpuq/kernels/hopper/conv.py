@@ -117,7 +117,7 @@ def _consume(
 ) -> None:
     wait_for_inputs()  # the first warps have, but no barrier is said to pass that on
     first_round, first_channel = start_of(T, E.channels)
-    first_channel = gl.multiple_of(pinned(first_channel), T.block_n)
+    first_channel = pinned(first_channel // T.block_n) * T.block_n  # still a known multiple, for wide stores
     member: gl.constexpr = GROUP if T.together == 2 else 0
     index = gl.to_tensor(GROUP - member)
     while first_round + index * work.walkers < work.rounds:
