@@ -101,9 +101,13 @@ def detr(transformers: Any) -> nn.Module:
 
 def yolo(name: str) -> Case:
     def make(tasks: Any) -> nn.Module:
-        return Called(tasks.DetectionModel(f"{name}.yaml", verbose=False), lambda model, x: model(x)[0])
+        detector = tasks.DetectionModel(f"{name}.yaml", verbose=False)
+        detector.model[-1].dynamic = True  # or it keeps the anchors of its last input
+        for branch in detector.model[-1].cv3:
+            nn.init.zeros_(branch[-1].bias)  # so that it finds something
+        return Called(detector, lambda model, x: model(x)[0])
 
-    return Case("ultralytics.nn.tasks", make, (1, 3, 640, 640), (16, 3, 640, 640), 0.7)
+    return Case("ultralytics.nn.tasks", make, (2, 3, 128, 128), (16, 3, 640, 640), 0.7)
 
 
 def classifier(package: str, make: Callable[[Any], nn.Module]) -> Case:
@@ -113,7 +117,7 @@ def classifier(package: str, make: Callable[[Any], nn.Module]) -> Case:
 CASES = {
     "srresnet": Case("torch", lambda _: SrResNet(), (2, 3, 16, 16), (1, 3, 360, 640), 0.7),
     "compact_upscaler": Case("torch", compact_upscaler, (2, 3, 16, 16), (1, 3, 360, 640), 0.7),
-    "monai_unet": Case("monai.networks.nets", monai_unet, (2, 1, 32, 32, 32), (2, 1, 128, 128, 128), 0.7),
+    "monai_unet": Case("monai.networks.nets", monai_unet, (2, 1, 32, 32, 32), (4, 1, 160, 160, 160), 0.7),
     "vae_decoder": Case("diffusers", vae_decoder, (2, 4, 4, 4), (1, 4, 64, 64), 0.75),
     "timm_convnext_tiny": classifier("timm", lambda timm: timm.create_model("convnext_tiny")),
     "torchvision_convnext_tiny": classifier("torchvision.models", lambda models: models.convnext_tiny()),
@@ -147,10 +151,22 @@ CASES = {
 }
 
 
+@torch.no_grad()
+def _fit_batch_norms(model: nn.Module, batch: torch.Tensor) -> None:
+    """Activations then have a trained model's size. Without this they fade, and need float32."""
+    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
+    for norm in norms:
+        norm.train().momentum = 1.0
+    if norms:
+        model(batch)
+    model.eval()
+
+
 def quantized(case: Case) -> Model:
     """Without the accuracy check, which random weights would fail."""
     torch.manual_seed(0)
     model, batch = case.make(import_module(case.package)).eval(), torch.randn(case.calibrated)
+    _fit_batch_norms(model, batch)
     return gpuq.quantize_model(model, [batch], check=False, progress=False)
 
 

@@ -9,7 +9,7 @@ from gpuq.kernels.arithmetic import divide, fma, read
 from gpuq.kernels.dependent import wait_for_inputs
 from gpuq.kernels.rounding import Output, Rounding, activate, finish, finish_packed
 
-# Loads that a thread has under way at once.
+# Loads that a thread has under way at once, where registers allow.
 UNROLL = tl.constexpr(4)
 
 
@@ -40,6 +40,7 @@ class Norm(NamedTuple):
     activation: str | None
     rounding: Rounding | None  # None for the portable form
     index_type: tl.dtype
+    unroll: int = 1  # the tiles that `group_normalize` has under way at once
     residual_pitch: int = 0
     late_residual: bool = False
 
@@ -119,8 +120,8 @@ def group_normalize(
     y = _output(terms, clamp, channel, real, N)
     ratio = divide(read(terms.residual_scale, channel, real, N.varies.residual_scale), y.scale)
     zero_point = read(terms.residual_zero_point, channel, real, N.varies.residual_zero_point).to(tl.float32)
-    for step in range(start, tl.minimum(start + span, rows), UNROLL * N.rows):
-        row = step + tl.arange(0, UNROLL * N.rows)[:, None]
+    for step in range(start, tl.minimum(start + span, rows), N.unroll * N.rows):
+        row = step + tl.arange(0, N.unroll * N.rows)[:, None]
         mask, pixel = (row < rows) & real, image * rows + row
         data = tl.load(x + pixel * N.x_pitch + column, mask)
         steps = fma(data.to(tl.float32) - center, gain, shift)

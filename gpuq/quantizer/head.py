@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from gpuq.graph.ir import Graph, Node
-from gpuq.quantizer.ops import has_floats, is_join, jumps
+from gpuq.quantizer.ops import has_floats, is_join, jumps, last_activation
 
 # A last layer's activation of this kind gives probabilities, of which 8 bits would lose the small ones.
 _PROBABILITIES = ("sigmoid", "hardsigmoid")
@@ -95,7 +95,7 @@ class Head:
 
     def _adds_offset(self, node: Node) -> bool:
         """Whether a layer's residual is an anchor, the model's input or the like, and no skip connection."""
-        if not (name := node.residual) or node.options.get("activation") not in (None, *_PROBABILITIES):
+        if not (name := node.residual) or last_activation(node) not in (None, *_PROBABILITIES):
             return False
         read = any(r and r.name in self._layers and r.x == name for r in self._readers[name])
         return name not in self._layers and not (read and name in self._computed)

@@ -18,6 +18,11 @@ _JOINS = (
 )
 
 
+def last_activation(node: Node) -> Any:
+    """The activation that shapes a layer's result: none, if a residual is added after it."""
+    return None if node.options.get("late_residual") else node.options.get("activation")
+
+
 def is_join(node: Node) -> bool:
     return node.traits.concatenates or node.function in _JOINS
 

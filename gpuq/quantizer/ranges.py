@@ -18,6 +18,7 @@ import torch
 
 from gpuq.graph.ir import Graph, Node
 from gpuq.quant import QParams
+from gpuq.quantizer.ops import last_activation
 from gpuq.quantizer.placement import Granularity, Placement
 from gpuq.quantizer.sensitivity import Sensitivity
 from gpuq.quantizer.statistics import MinMax
@@ -92,7 +93,7 @@ def choose_ranges(
     """
     shared, chosen = _shared_zero_points(placement, ranges), {}
     # Steps past ReLU6's bound would be wasted, and would cost the kernel a comparison.
-    bounds: dict[str, Any] = {n.name: 6 for n in graph.nodes if n.options.get("activation") == "relu6"}
+    bounds: dict[str, Any] = {n.name: 6 for n in graph.nodes if last_activation(n) == "relu6"}
     bounds |= limits or {}
     for name, seen in ranges.items():
         zero_point, granularity = shared.get(name), placement.granularity[name]

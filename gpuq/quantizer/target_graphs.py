@@ -31,6 +31,9 @@ def before_quantizing(graph: Graph, target: Target) -> Graph:
         activation, residual, slope = node.options.get("activation"), node.residual, node.slope
         if not node.traits.has_epilogue or not (node.op == "affine" or target.has_kernel(node)):
             return None  # a float layer can stay whole
+        if node.options.get("late_residual"):
+            y: Any = rule(rewriter, node.with_inputs(residual=None).with_options(late_residual=False))
+            return rewriter.add("add", y, node.residual, name=f"{node.name}.add")
         if node.op == "affine" and node.name not in head.decoding:
             node = _norm_as_conv(rewriter.graph, node, head.values[node.name].shape)
         is_fused = activation is None or activation in (target.fused_activations or ())

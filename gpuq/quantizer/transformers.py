@@ -8,7 +8,7 @@ from typing import Any
 from gpuq.graph.ir import Graph, Node
 from gpuq.graph.layers import PRODUCTS
 from gpuq.graph.passes.groups import Groups
-from gpuq.quantizer.ops import is_float
+from gpuq.quantizer.ops import is_float, last_activation
 
 _NORMS = ("layer_norm", "rms_norm")
 
@@ -50,7 +50,7 @@ def before_attention(graph: Graph) -> list[Node]:
 def _carried(node: Node) -> list[str]:
     """A residual before an activation is a CNN's, as are the images before a pool."""
     if node.traits.weighted:
-        return [node.residual] if node.residual and not node.options.get("activation") else []
+        return [node.residual] if node.residual and not last_activation(node) else []
     return [] if node.traits.resamples else node.reads
 
 

@@ -11,7 +11,7 @@ from gpuq.core.torch_internals import pytree
 
 
 class Passes(TorchFunctionMode):
-    """Within this block, `sizes` gains the bytes of each call that makes a new tensor from others.
+    """Within this block, `sizes` gains the bytes of each call that makes or fills a tensor from others.
 
     A call reads each argument once and writes each result once. Any copies within it are not seen.
     """
@@ -24,9 +24,11 @@ class Passes(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Iterable[Any] = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        read = _tensors((args, kwargs))
+        fills = function is torch.Tensor.copy_ or "out" in (kwargs or {})
+        read = [tensor for tensor in _tensors((args, kwargs)) if not (fills and tensor is result)]
         storages = {tensor.untyped_storage() for tensor in read}
-        if written := [tensor for tensor in _tensors(result) if tensor.untyped_storage() not in storages]:
+        written = [tensor for tensor in _tensors(result) if tensor.untyped_storage() not in storages]
+        if written and function is not torch.empty:
             self.sizes.append(sum(map(_distinct_bytes, [*dict.fromkeys(read), *written])))
         return result
 

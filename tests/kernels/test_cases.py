@@ -177,3 +177,12 @@ def test_the_last_image_of_more_than_2_to_the_31_elements(name):
     data[-1:] = last.data
     result = FAR_APART_OPS[name](QTensor(data, last.qparams), None)
     assert_same(result.data[-1:], values(FAR_APART_OPS[name], last, None))
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 5, 6, 7), (2, 2, 5, 6, 7), (3, 1, 90)])
+def test_one_or_two_channels_are_read_where_they_lie(shape):
+    x, rank = random_q(shape, channels_last=True), len(shape) - 2
+    weight = random_q((16, shape[1], *[3] * rank), QParams(0.004), seed=1)
+    conv = getattr(gpuq, f"conv{rank}d")
+    _, launches = assert_kernel_matches(conv, x, weight, padding=1, qparams=QParams(0.1))
+    assert "elementwise" not in [step.name for step in launches]

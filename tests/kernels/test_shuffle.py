@@ -1,13 +1,16 @@
 """Pixel shuffle and unshuffle: alone, and in the store of the convolution before them."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import gpuq
-from gpuq import Config, QParams
-from gpuq.dispatch import call
+from gpuq import QParams, launch
+from gpuq.ops.conv.choices import KERNELS, Choices
 from gpuq.ops.conv.shuffled import ShuffledConv
 from gpuq.ops.shuffle import PixelShuffle, PixelUnshuffle, Shuffle
 from tests.quantizer.models import Net, error, images, quantized
@@ -41,15 +44,6 @@ def test_bad_arguments(function, arguments, message):
         function(random_q((1, 8, 4, 5)), **arguments)
 
 
-def shuffled_conv(x, weight, op, factor, config=None, out=None):
-    """The call that a model makes."""
-    with gpuq.launch.dry_run(gpuq.gpus.typical("sm90")) as dry:
-        gpuq.conv2d(x, weight, padding=1, qparams=QParams(0.9, 5), activation="relu")
-    ((_, conv),) = dry.calls
-    options = ShuffledConv.Options(conv.options, op, Shuffle.Options(factor, "DCR"))
-    return gpuq.launch.call(ShuffledConv, (x, None, None, weight), conv.qparams, options, out, config)
-
-
 @pytest.mark.parametrize(
     ("op", "outputs", "factor", "spare"),
     [
@@ -62,13 +56,22 @@ def shuffled_conv(x, weight, op, factor, config=None, out=None):
 def test_every_kernel_stores_in_place(op, outputs, factor, spare):
     x = random_q((2, 64, 6, 9), channels_last=True)
     weight = gpuq.pack(random_q((outputs, 64, 3, 3), QParams(0.004), seed=1))
+    layer = partial(gpuq.conv2d, x, weight, padding=1, qparams=QParams(0.9, 5), activation="relu")
+    with launch.dry_run(present_gpu()) as dry:
+        layer()
+    ((_, conv),) = dry.calls
+    options = ShuffledConv.Options(conv.options, op, Shuffle.Options(factor, "DCR"))
     with gpuq.use_reference():
-        y = gpuq.conv2d(x, weight, padding=1, qparams=QParams(0.9, 5), activation="relu")
-        expected = call(op, (y,), None, Shuffle.Options(factor, "DCR"), None)
-    configs = [None, Config("gemm", 64, 32, 64, split_k=3)]
-    for config in configs + [Config("tma", 64, 64, 64)] * (present_gpu().capability >= 90 and outputs == 64):
+        expected = launch.call(op, (layer(),), None, options.shuffle, None)
+    choices, gpu = Choices(conv.spec.layers[0]), present_gpu()
+    kinds = [kind for kind in KERNELS.values() if not (kind.runs_chains or kind.pool)]
+    offered = [config for kind in kinds for config in kind.candidates(choices.layer, gpu)]
+    legal = [config for config in offered if choices.objection(config, gpu) is None]
+    forms = {(c.kernel, c.persistent, c.reuse, c.split_k > 1): c for c in legal[::-1]}
+    for config in forms.values():
         whole = F.pad(torch.ones_like(expected).movedim(1, -1), (0, spare)).movedim(-1, 1)
-        shuffled_conv(x, weight, op, factor, config, whole[:, : expected.shape[1]])
+        out = whole[:, : expected.shape[1]]
+        launch.call(ShuffledConv, (x, None, None, weight), conv.qparams, options, out, config)
         assert_same(whole, F.pad(expected, (0, 0, 0, 0, 0, spare)))
 
 
@@ -123,3 +126,22 @@ def test_views_that_are_a_shuffle_only_at_the_examples_size_stay_views():
     torch.manual_seed(0)
     model = Net(forward, first=nn.Conv2d(8, 16, 1), last=nn.Conv2d(4, 2, 1))
     assert error(quantized(model, images(8, 8, 4, 4)), model, images(2, 8, 8, 2)) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes"), [("DepthToSpace", {}), ("DepthToSpace", {"mode": "CRD"}), ("SpaceToDepth", {})]
+)
+def test_an_onnx_file_keeps_its_bits(tmp_path, op, attributes):
+    from tests.importers.onnx.runtime import Model, pair, real, stored
+
+    def conv(x, *shape):
+        weight = m("DequantizeLinear", stored(np.int8, *shape, 1, 1), np.float32(2**-9))
+        return pair(m, m("Conv", x, weight), 0.04, -5)
+
+    m = Model()
+    y = m(op, conv(pair(m, m.input(real(2, 16, 4, 6)), 0.03, 3), 24, 16), blocksize=2, **attributes)
+    y = conv(pair(m, y, 0.04, -5), 4, 6 if op == "DepthToSpace" else 96)
+    (tmp_path / "model.onnx").write_bytes(m.proto(y).SerializeToString())
+    model = gpuq.load(tmp_path / "model.onnx").to(DEVICE)
+    assert_same(model(torch.from_numpy(m.feeds["x0"]).to(DEVICE)), torch.from_numpy(m.run(y)[0]))
+    assert model.traffic().launches == 2 + 2

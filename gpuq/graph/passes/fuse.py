@@ -14,6 +14,7 @@ from gpuq.graph.passes.rewrite import Rewriter, rewrite
 from gpuq.graph.passes.simplify import gather_shuffles, simplify
 from gpuq.graph.passes.terms import Terms, as_line, constant_terms, is_activation, name_gates
 from gpuq.quant import QTensor
+from gpuq.ref.epilogue import COARSE_IN_FLOAT
 
 
 def fuse_float(graph: Graph) -> Graph:
@@ -95,7 +96,7 @@ class _Fuser(Rewriter):
         """One node for both, if there is one. `second` reads `first` as its input number `side`."""
         activation = second.options.get("activation")
         if first.options.get("activation") is not None:
-            is_late = first.traits.normalizes and activation is None
+            is_late = activation is None and first.options["activation"] not in COARSE_IN_FLOAT
             late = self._with_residual(first, second, side) if is_late else None
             return late and late.with_options(late_residual=True)
         joined = first if activation is None else first.with_options(activation=activation)

@@ -5,6 +5,7 @@ from typing import Any
 from gpuq.graph.infer import infer
 from gpuq.graph.ir import Graph, Node
 from gpuq.graph.passes.callers_type import follow_callers_type
+from gpuq.graph.passes.cats import nest_cats
 from gpuq.graph.passes.channels import pad_channels
 from gpuq.graph.passes.ends import fuse_dequantize, fuse_input_quantize, quantize_late, with_float_ends
 from gpuq.graph.passes.frames import fold_frames
@@ -29,7 +30,7 @@ def lower(graph: Graph, values: dict[str, Any], float_io: bool) -> tuple[Graph, 
     graph = fuse_input_quantize(gather_shuffles(graph, values))
     graph = pad_channels(fuse_dequantize(graph, values), values)
     values = infer(graph)
-    graph = _merge_reinterprets(graph, values)
+    graph = nest_cats(_merge_reinterprets(graph, values), values)
     if (typed := follow_callers_type(graph, values)) is not graph:
         return typed, infer(typed)
     return graph, values

@@ -19,7 +19,8 @@ from gpuq.quant import QTensor
 
 
 def simplify(graph: Graph) -> Graph:
-    return rewrite(fold_constants(rewrite(graph, merge_permutes)), _fold_padding, "conv")
+    graph = rewrite(rewrite(graph, merge_permutes), _merge_slices, "cat")
+    return rewrite(fold_constants(graph), _fold_padding, "conv")
 
 
 def fold_constants(graph: Graph, dequantize: bool = True) -> Graph:
@@ -94,6 +95,26 @@ def merge_permutes(rewriter: Rewriter, node: Node) -> Replacement:
         dims = tuple(first.options["dims"][dim] for dim in dims)
         node = node.with_inputs(x=first.x).with_options(dims=dims)
     return node.x if dims == tuple(range(len(dims))) else node
+
+
+def _merge_slices(rewriter: Rewriter, node: Node) -> Node:
+    """Neighbouring slices that are joined again are one, which its producer can then write in place."""
+
+    def bounds(name: str | None) -> tuple[Any, ...] | None:
+        part = rewriter.nodes.get(name or "")
+        if part is None or part.op != "slice" or part.refs or part.options.get("step", 1) != 1:
+            return None
+        start, stop = part.options.get("start") or 0, part.options.get("stop")
+        is_forward = start >= 0 and (stop is None or start <= stop)
+        return (part.x, start, stop) if is_forward and part.options["dim"] == dim else None
+
+    dim, inputs = node.options.get("dim", 0), [*node.inputs[:1]]
+    for name in node.inputs[1:]:
+        first, second = bounds(inputs[-1]), bounds(name)
+        if first and second and (first[0], first[2]) == second[:2]:
+            name = rewriter.add("slice", first[0], name=inputs.pop(), dim=dim, start=first[1], stop=second[2])
+        inputs.append(name)
+    return replace(node, inputs=tuple(inputs))
 
 
 def _fold_padding(rewriter: Rewriter, node: Node) -> Node | None:

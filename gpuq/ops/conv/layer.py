@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 # Configurations are chosen for the nearest of these batches, so that all batches share a few kernels.
 BATCHES = (1, 8, 32, 256, 4096, 65536)
-# The narrowest asynchronous copy, in bytes. An input that is less aligned is copied to padded rows first.
+# The narrowest asynchronous copy, in bytes. An input that is less aligned is copied to padded rows first,
+# unless each pixel is one load as it is.
 _LEAST_ALIGNMENT = 4
 # A transposed convolution with more phases than this spreads its input out instead.
 _MOST_PHASES = 64
@@ -358,12 +359,11 @@ def _staged(layer: Layer, x: Operand) -> Layer:
     step = None if x.dtype.is_floating_point else pitch(x)
     alignment = 0 if step is None else gcd(x.alignment, step, layer.depth)
     paddable = layer.groups == 1 and layer.arrangement.merged == 1
-    best = VECTOR if paddable else gcd(layer.depth, VECTOR)
+    best = min(power_of_two(layer.depth), VECTOR) if paddable else gcd(layer.depth, VECTOR)
     if alignment >= min(best, _LEAST_ALIGNMENT):
         return replace(layer, alignment=alignment, sliced=step != x.shape[1])
     if not paddable:
         return replace(layer, staging="rows", alignment=best)
-    alignment = min(max(power_of_two(layer.depth), _LEAST_ALIGNMENT), VECTOR)
-    depth = cdiv(layer.depth, alignment) * alignment
+    depth = cdiv(layer.depth, best) * best
     arrangement = replace(layer.arrangement, depth=depth)
-    return replace(layer, staging="rows", alignment=alignment, depth=depth, arrangement=arrangement)
+    return replace(layer, staging="rows", alignment=best, depth=depth, arrangement=arrangement)

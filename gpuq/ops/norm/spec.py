@@ -90,6 +90,11 @@ class Norm(Op):
         added = (residual.params.scale, residual.params.zero_point) if residual else (1.0, 0)
         return kernels.Terms(x.scale, x.zero_point, weight, bias, y.scale, y.zero_point, slope, *added)
 
+    @property
+    def _unroll(self) -> int:
+        """An activation that divides needs the registers of several tiles."""
+        return 1 if self.finish.activation in ("silu", "sigmoid", "hardsigmoid") else kernels.UNROLL.value
+
     def _form(
         self, tensors: Sequence[Operand], terms: kernels.Terms, builder: Builder, **tile: int
     ) -> kernels.Norm:
@@ -174,7 +179,8 @@ class GroupNorm(Norm):
         columns = channel_block(width, min(power_of_two(width), VECTOR), 128)
         pitches = {f"{name}_pitch": joined * row_pitch(tensor) for name, tensor in tensors.items()}
         tile = {"channels": channels, "width": width, "rows": _TILE // columns, "columns": columns}
-        form = self._form([*tensors.values()], terms, builder, **tile, **pitches)
+        unroll = cdiv(self._unroll, 2) if residual else self._unroll
+        form = self._form([*tensors.values()], terms, builder, unroll=unroll, **tile, **pitches)
 
         step, tiles = kernels.UNROLL.value * form.rows, images * cdiv(width, columns)
         splits = cdiv(_BLOCKS_PER_PROCESSOR * builder.gpu.processors, tiles)
@@ -282,7 +288,7 @@ class LayerNorm(Norm):
         width = self._width
         rows, is_long = x.numel // width, width > _LONGEST_ROW
         columns = _TILE if is_long else channel_block(width, min(power_of_two(width), 32), 512)
-        tile = {"rows": 1 if is_long else min(4 * _TILE // columns, 256), "columns": columns}
+        tile = {"rows": 1 if is_long else min(self._unroll * _TILE // columns, 256), "columns": columns}
         pitches: Any = {"x_pitch": self._pitch(x), "out_pitch": self._pitch(out)}
         form = self._form((x, out), terms, builder, channels=width, width=width, **tile, **pitches)
         # Few enough parts that each block of the second launch can add them all up.

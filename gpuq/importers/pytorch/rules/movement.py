@@ -18,7 +18,9 @@ def _identity(b: TorchBuilder, x: Any, *_: Any) -> Any:
 
 @rule("to", "_to_copy", "type_as")
 def _cast(b: TorchBuilder, x: Any, *_: Any) -> Any:
-    return b.values[x] if x.meta["val"].dtype == b.node.meta["val"].dtype else None
+    if x.meta["val"].dtype == b.node.meta["val"].dtype:
+        return b.values[x]
+    return _converted(b, x) if b.op == "type_as" else None
 
 
 @rule("view", "reshape", "_unsafe_view", "unflatten", "view_as", "reshape_as")
@@ -75,13 +77,17 @@ def _expand(b: TorchBuilder, x: Any, *_: Any) -> Any:
     return b.add("expand", x, shape=list(map(b.size, shape_of(b.node))))
 
 
-@rule("full", "full_like", "new_full")
+@rule("full", "full_like", "new_full", "zeros_like", "new_zeros", "ones_like", "new_ones")
 def _full(b: TorchBuilder, *_: Any) -> Any:
-    """A fill value that the model computes from its input becomes a broadcast."""
-    value = b.arguments["fill_value"]
-    if not isinstance(value, fx.Node) or value not in b.values:
-        return None
-    return _expand(b, _converted(b, value))
+    """The tensor that gives only a type is not read, or it would have to be dequantized.
+
+    A fill value that the model computes from its input becomes a broadcast.
+    """
+    value = b.arguments.get("fill_value", int("ones" in b.op))
+    if isinstance(value, fx.Node) and value in b.values:
+        return _expand(b, _converted(b, value))
+    shape, dtype = list(map(b.size, shape_of(b.node))), b.node.meta["val"].dtype
+    return b.aten("full.default", args=[shape, value], dtype=dtype)
 
 
 @rule("copy")
