@@ -53,13 +53,14 @@ def finish_part(
 ) -> gl.tuple:
     """The same part of all a tile's strips, which share its constants."""
     first, residuals, rounded = first_of_tile + INDEX * PART, (), ()
-    for strip in gl.static_range(len(strips)):
-        residuals = residuals + (residual_of(args, pixels[strip], first, E),)
+    # No load can pass a store, so all residuals load first, unless the sums still fill the registers.
+    is_full: gl.constexpr = len(strips) * (len(strips[0]) - INDEX) > 4
     constants = load_constants(args, channels(first), E)
     for strip in gl.static_range(len(strips)):
-        rounded = rounded + (
-            finish(strips[strip][INDEX], residuals[strip], constants, args, pixels[strip], first, E),
-        )
+        for ahead in gl.static_range(len(residuals), strip + 1 if is_full else len(strips)):
+            residuals = residuals + (residual_of(args, pixels[ahead], first, E),)
+        sums = strips[strip][INDEX]
+        rounded = rounded + (finish(sums, residuals[strip], constants, args, pixels[strip], first, E),)
     return rounded
 
 

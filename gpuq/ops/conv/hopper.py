@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import product
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import torch
 from torch.nn.functional import pad
 
 from gpuq.core.config import Config
-from gpuq.core.operand import Operand
+from gpuq.core.operand import VECTOR, Operand
 from gpuq.gpus import Gpu
 from gpuq.kernels import INTERPRETED
 from gpuq.kernels.gemm import ONES_ROWS
@@ -191,7 +191,7 @@ class Hopper(Kernel):
     @property
     def registers(self) -> int:
         sums = self.outputs_per_thread + self.layer.weight_zero_points * (8 * self.strips + 16)
-        return sums + part_registers(self.layer, self.strips)
+        return sums + part_registers(self.layer, self.strips, self.outputs_per_thread > 128)
 
     @property
     def serial_share(self) -> float:
@@ -280,18 +280,19 @@ class Hopper(Kernel):
 
 
 def result_bytes(layer: Layer) -> int:
-    """For each output. Of values wider than a byte, each instruction moves only half of a sector."""
-    return layer.bytes_per_output * (1 if layer.ends_in_bytes else 2)
+    """For each output. Unless one instruction moves a thread's 16 channels, each uses part of a sector."""
+    pieces = VECTOR // gcd(layer.channels * layer.itemsize, VECTOR)
+    return layer.bytes_per_output * pieces * (1 if layer.ends_in_bytes else 2)
 
 
-def part_registers(layer: Layer, strips: int) -> int:
-    """What rounding takes beside the sums. A thread has 16 channels of a part."""
-    return (
-        8
-        + 16 * layer.channel_constants
-        + strips * (1 + 8 * layer.has_residual * layer.residual_itemsize)
-        + 16 * (layer.instructions > 12)
-    )
+def part_registers(layer: Layer, strips: int, is_full: bool = False) -> int:
+    """What rounding takes beside the sums. A thread has 16 channels of a part, and 8 registers to work in.
+
+    While the sums fill the registers, the residuals load a strip at a time, into those.
+    """
+    residual = 8 * layer.has_residual * layer.residual_itemsize
+    working = max(residual, 8) if is_full else 8 + strips * residual
+    return working + strips + 16 * layer.channel_constants + 16 * (layer.instructions > 12)
 
 
 def _tensor_map(base: Any, shape: Sequence[int], strides: Sequence[int], box: tuple[int, ...]) -> Descriptor:
