@@ -21,7 +21,7 @@ from benchmarks.accuracy import BATCH, TARGETS, load, photo_paths
 from tests.importers.onnx import files
 from tests.importers.onnx.runtime import session
 
-MODELS = [name for name in TARGETS if not name.startswith("vit")]
+MODELS = [name for name in TARGETS if "/" not in name and not name.startswith("vit")]
 GOALS = {"efficientnet_b0.ra_in1k": 0.90}
 RUNTIMES = ("onnxruntime", "tensorrt")
 

@@ -13,7 +13,7 @@ from gpuq.graph.passes.tables import as_lookup
 from gpuq.quant import QParams
 from gpuq.quantizer.callers_type import in_callers_type
 from gpuq.quantizer.plan import Plan
-from gpuq.quantizer.report import ACCUMULATORS, PER_CHANNEL_OUTPUT
+from gpuq.quantizer.report import ACCUMULATORS, NARROWED, PER_CHANNEL_OUTPUT
 from gpuq.quantizer.simulation import Simulation
 from gpuq.ref.epilogue import COARSE_IN_FLOAT
 
@@ -69,16 +69,23 @@ class _GraphWriter(Rewriter):
         if self.placement.is_int8(name):
             return name
         qparams = self.simulation.quantizers[name].qparams
-        return self._convert("quantize", name, self.as_float(name), qparams=qparams)
+        return self._convert("quantize", name, self.as_float(name), qparams=qparams, notes=self._cuts(name))
 
     def _notes(self, node: Node) -> list[str]:
         if node.name in self.plan.floats:
             return [self.plan.floats[node.name]]
         if node.name in self.placement.accumulators:
             return [ACCUMULATORS]
-        q, limit = node.options.get("qparams"), self.plan.limits.get(node.name)
+        q = node.options.get("qparams")
         notes = [PER_CHANNEL_OUTPUT] if q and q.channels > 1 else []
-        return notes + ([] if limit is None else [f"clips near {limit:.3g}"])
+        return notes + (self._cuts(node.name) if self.placement.is_int8(node.name) else [])
+
+    def _cuts(self, name: str) -> list[str]:
+        """Notes on what the check did to a tensor's range."""
+        limit = self.plan.limits.get(name)
+        return [NARROWED] * (name in self.plan.shares) + (
+            [] if limit is None else [f"clips near {limit:.3g}"]
+        )
 
     def _lookup(self, node: Node) -> Node:
         """A function of one int8 tensor, as a table."""

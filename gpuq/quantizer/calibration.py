@@ -73,9 +73,13 @@ class Calibration:
             references.append(_without_values(self.metric.reference(also)))
         return Probes(self.metric, self.head.values, references)
 
+    def all_probes(self) -> Probes:
+        """On the whole sample, for effects that only a few of its inputs show."""
+        return Probes(self.metric, self.head.values, self._references)
+
     def attempt(self, plan: Plan) -> "Trial":
         placement = plan.placement(self.head)
-        simulation = Simulation(self.graph, placement, plan.limits, self.statistics, self.sensitivity)
+        simulation = Simulation(self.graph, placement, plan, self.statistics, self.sensitivity)
         chunks, names = [reference.chunk for reference in self._references], self.metric.names
         results = simulation.run(chunks, names, self._bars.track(self.graph.nodes, description="Quantizing"))
         errors = Errors(self.metric)

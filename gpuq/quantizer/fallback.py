@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from gpuq.graph.layers import list_layers
 from gpuq.quantizer.attribution import clipping_costs
 from gpuq.quantizer.calibration import Trial
+from gpuq.quantizer.narrowing import narrowed
 from gpuq.quantizer.plan import Plan
 
 # Up to this error the model stays in int8. The docs' CNNs that are within it agree with float on 97% of
@@ -48,7 +49,7 @@ class Fallback:
 
     def run(self) -> Trial:
         """The trial to return to the user. Raises a ValueError if every one is wrecked."""
-        trial = self._cheaply(self.first)
+        trial = self._cheaply(narrowed(self.first))
         if trial.error > RUINOUS_ERROR:
             clipped = self._clipped(trial)
             trial = self._at_any_cost(trial if clipped is trial else self._cheaply(clipped))
@@ -69,10 +70,10 @@ class Fallback:
                 break
             culprits = [remedy for remedy in _remedies(trial) if remedy.share >= _CULPRIT]
             chosen = self._affordable(trial, sorted(culprits, key=lambda remedy: -remedy.share), _CHEAP)
-            if sum(remedy.share for remedy in chosen) < 0.5:
+            if sum(remedy.share for remedy in chosen) < min(0.5, 1 - (TOLERATED_ERROR / trial.error) ** 2):
                 break
             better = self._attempt(trial.plan, chosen)
-            if better.error > _PROGRESS * trial.error:
+            if better.error > max(_PROGRESS * trial.error, TOLERATED_ERROR):
                 break
             trial = better
         return trial if trial.error <= max(TOLERATED_ERROR, start.error / 2) else start

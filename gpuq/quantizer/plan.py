@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from gpuq.graph.ir import Node
 from gpuq.quantizer import ops, transformers
 from gpuq.quantizer.head import Head
@@ -20,13 +22,14 @@ class Plan:
 
     The layers in `unrounded` multiply in int8, and hand on their results in float. The `target` cannot do
     that for those in `must_round`, so to spare their results is to keep them in float. The `delicate` values
-    stay in float32, whatever the caller's type.
+    stay in float32, whatever the caller's type. A tensor in `shares` keeps that much of each channel's range.
     """
 
     floats: Mapping[str, str] = field(default_factory=dict)
     unrounded: frozenset[str] = frozenset()
     limits: Mapping[str, float] = field(default_factory=dict)
     delicate: frozenset[str] = frozenset()
+    shares: Mapping[str, torch.Tensor] = field(default_factory=dict)
     target: Target = GPUQ
     must_round: frozenset[str] = frozenset()
 

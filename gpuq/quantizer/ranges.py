@@ -74,6 +74,16 @@ class FakeQuant:
         scale, zero_point = (along_channels(v, x, self.axis) for v in (self.scale, self.zero_point))
         return (x / scale).round_().clamp_min_(-128 - zero_point).clamp_max_(127 - zero_point).mul_(scale)
 
+    def clip(self, x: Tensor) -> Tensor:
+        below, above = (along_channels(side, x, self.axis) for side in self.extent)
+        return x.clamp(-below, above)
+
+    def narrowed(self, share: Tensor | float) -> "FakeQuant":
+        """With this share of each range. Where zero points are free, the shorter side is kept."""
+        if len(self.zero_point) == 1:
+            return replace(self, scale=self.scale * share)
+        return replace(covering(self.extent.minimum(share * self.extent.amax(0)), None), axis=self.axis)
+
 
 def along_channels(vector: Tensor, x: Tensor, axis: int) -> Tensor:
     return vector[0] if len(vector) == 1 else vector.view(-1, *[1] * (x.dim() - 1 - axis % x.dim()))
@@ -112,6 +122,9 @@ def choose_ranges(
         lower, finer = min(candidates, key=itemgetter(0))
         if lower + worthwhile < cost:
             chosen[name] = replace(finer, axis=placement.channel_axis(name))
+    for name, seen in ranges.items():
+        if seen.shares is not None and len(seen.shares) == len(chosen[name].scale):
+            chosen[name] = chosen[name].narrowed(seen.shares)
     return chosen
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 ACCUMULATORS = "float result"
+NARROWED = "narrowed range"
 PER_CHANNEL_OUTPUT = "per-channel output"
 _INT8, _FLOAT = "tab:blue", "tab:orange"
 
@@ -73,13 +74,12 @@ class Report:
             lines.append(f"Output error on the calibration data: {self.error:.1%}{where}.")
         if self.first_error is not None:
             kept = [layer for layer in self.layers if layer.name in self.fallback_layers]
+            notes = [note for layer in self.layers for note in layer.notes]
             lines.append(
-                f"It was {self.first_error:.1%} before the check, which kept {len(kept)} layers and "
-                f"{self._share(kept):.1%} of the multiplies in float, and left "
-                f"{sum(ACCUMULATORS in layer.notes for layer in self.layers)} layers' results in float."
+                f"It was {self.first_error:.1%} before the check, which narrowed {notes.count(NARROWED)} "
+                f"ranges, kept {len(kept)} layers and {self._share(kept):.1%} of the multiplies in float, "
+                f"and left {notes.count(ACCUMULATORS)} layers' results in float."
             )
-        for size in self.other_batches:
-            lines.append(f"A batch of {size} takes another path, which has its own copy of the layers.")
         if self.outliers:
             lines.append(f"Calibration inputs left out as outliers: {self.outliers} of {self.inputs}.")
         return "\n".join(lines)

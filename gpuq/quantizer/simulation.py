@@ -12,6 +12,7 @@ from gpuq.graph.ir import Graph, Node
 from gpuq.quant import QTensor
 from gpuq.quantizer.batches import Batch
 from gpuq.quantizer.placement import Placement
+from gpuq.quantizer.plan import Plan
 from gpuq.quantizer.ranges import FakeQuant, along_channels
 from gpuq.quantizer.sensitivity import Sensitivity
 from gpuq.quantizer.statistics import Statistics, as_pixels, by_channel, start
@@ -29,18 +30,19 @@ class Simulation:
         self,
         graph: Graph,
         placement: Placement,
-        limits: Mapping[str, float],
+        plan: Plan,
         statistics: Statistics,
         sensitivity: Sensitivity,
     ) -> None:
         self.graph, self.placement, self.sensitivity = graph, placement, sensitivity
         seen = {name: statistics.min_max(name) for name in placement.values if name in placement.rounded}
-        seen |= {name: seen[name].clipped(limit) for name, limit in limits.items() if name in seen}
+        seen |= {name: seen[name].clipped(limit) for name, limit in plan.limits.items() if name in seen}
+        seen |= {name: replace(seen[name], shares=part) for name, part in plan.shares.items() if name in seen}
         self.quantizers = choose_for_target(graph, placement, seen, sensitivity)
         for node in graph.nodes:
             if node.name in placement.passthrough:
                 self.quantizers[node.name] = self._passed_on(node)
-        self.statistics, self._limits = statistics, limits
+        self.statistics, self._clipping = statistics, {*plan.limits, *plan.shares}
         self.weights: dict[str, Weights] = {}
         # What rounding has added to each channel's mean.
         self._shifts: dict[str, Tensor] = {}
@@ -76,8 +78,8 @@ class Simulation:
         shifts, axis = [], self.placement.channel_axis(name)
         for values in live:
             exact, values[name] = values[name], self.quantizers[name](values[name])
-            if limit := self._limits.get(name):  # a few clipped values must not move the bias for all
-                exact = exact.clamp(-limit, limit)
+            if name in self._clipping:  # a few clipped values must not move the bias for all
+                exact = self.quantizers[name].clip(exact)
             shifts.append(as_pixels(values[name], axis).mean((0, 1)) - as_pixels(exact, axis).mean((0, 1)))
         if len({len(shift) for shift in shifts}) == 1:  # axis 1 of a sequence changes in length
             self._shifts[name] = torch.stack(shifts).mean(0)

@@ -18,11 +18,13 @@ class MinMax:
     """How far the two most extreme of `count` inputs extend from zero, in each channel and overall.
 
     The axes are (the farthest input, the next one), (below zero, above zero), and the channels.
+    With `shares`, the chosen ranges are cut to those shares of their widths.
     """
 
     channels: Tensor
     whole: Tensor
     count: int
+    shares: Tensor | None = None
 
     @staticmethod
     def of(x: Tensor, axis: int = 1) -> "MinMax":

@@ -159,6 +159,19 @@ def test_qdq_passes_through_views_pools_and_concatenation(b):
     assert ops(nodes).endswith("quantize cat max_pool flatten requantize linear")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_qdq_gives_a_layer_its_float_residual_and_result(b, dtype):
+    def real(integers):
+        return b.add("dequantize", integers, dtype=dtype)
+
+    x = real(b.add("quantize", b.x, qparams=A))
+    weight = real(b.graph.constant(random_q((4, 4, 1, 1), W, device="cpu")))
+    b.graph.outputs = b.add("add", b.add("conv", x, weight), b.add("softmax", x), activation="relu")
+    folded, data = fold_qdq(b.graph), 2 * torch.randn(2, 4, 5, 5, generator=b.generator)
+    assert ops(folded.nodes) == "quantize dequantize softmax conv"
+    torch.testing.assert_close(Model(folded)(data), evaluate(b.graph, data), rtol=2e-3, atol=2e-3)
+
+
 def test_qdq_makes_a_table_of_a_pointwise_chain(b):
     x = b.qdq(b.x)
     y = b.add("mul", x, b.add("aten", b.add("aten", x, target="softplus.default"), target="tanh.default"))

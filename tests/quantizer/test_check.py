@@ -106,6 +106,19 @@ def test_huge_values_that_do_not_matter_are_clipped():
     assert relative(result(data)[:, :, :-1], model(data)[:, :, :-1]) < 0.06
 
 
+def test_a_long_tail_that_matters_little_gets_a_narrower_range():
+    depthwise = nn.Conv2d(8, 8, 1, groups=8, bias=False)
+    model = Net(lambda m, x: m.b(m.a(x)).tanh(), a=nn.Conv2d(3, 8, 1, bias=False), b=depthwise)
+    model.a.weight.data *= torch.logspace(0, 2, 8).view(8, 1, 1, 1)
+    depthwise.weight.data = 1 / model.a.weight.data.norm(dim=1, keepdim=True)
+    data = images(16, 3, 16, 16)
+    data[:, :, 0, 0] *= 25
+    plain, result = quantized(model, data, check=False), quantized(model, data)
+    assert result.report.float_layers == plain.report.float_layers
+    assert "narrowed range" in {layer.name: layer for layer in result.layers()}["a"].notes
+    assert error(result, model, data) < 0.7 * error(plain, model, data)
+
+
 def test_a_residual_stream_with_a_massive_token_stays_in_float():
     def forward(m, x):
         x = m.embed(x).flatten(2).transpose(1, 2) + m.places

@@ -145,13 +145,9 @@ class _Folder(Rewriter):
         x, weight, bias = inputs[:3]
         dtype, options, terms = self.dtypes[layer.x], dict(layer.options), list[str]()
         # ONNX Runtime's MatMul sums exactly, and then adds a float bias in a rounding of its own.
-        keeps_bias_apart = layer.op == "linear" and self._is_float_bias(bias)
-        if (
-            dtype == torch.float32
-            and not keeps_bias_apart
-            and options.get("activation") not in COARSE_IN_FLOAT
-        ):
-            return self._with_float_result(layer.with_inputs(x=x, weight=weight, bias=bias))
+        keeps_bias_apart = layer.op == "linear" and dtype == torch.float32 and self._is_float_bias(bias)
+        if not (keeps_bias_apart or dtype == torch.float64 or options.get("activation") in COARSE_IN_FLOAT):
+            return self._with_float_result(layer.with_inputs(x=x, weight=weight, bias=bias), dtype)
         epilogue = {key: options.pop(key) for key in _EPILOGUE_OPTIONS if options.get(key)}
         if self._is_float_bias(bias):
             real: Any = self.graph.constants[bias or ""]
@@ -171,13 +167,13 @@ class _Folder(Rewriter):
             last = Node("add", self.graph.fresh(f"{layer.name}.add"), (self.emit(last), layer.residual))
         return replace(last, name=layer.name)
 
-    def _with_float_result(self, layer: Node) -> Node:
+    def _with_float_result(self, layer: Node, dtype: torch.dtype) -> Node:
         self.accumulators[layer.name] = self.twins[layer.name] = layer.name
         if (residual := self._bytes(layer.residual)) and self.qparams[residual].channels == 1:
             layer = layer.with_inputs(residual=residual)
         if self._is_float_bias(layer.bias):
             layer = layer.with_options(numerics=FLOAT_BIAS)
-        return layer.with_options(dtype=torch.float32)
+        return layer.with_options(dtype=dtype)
 
     def _quantized(self, name: str, q: QParams) -> str:
         return self._rounded(name, q) or self._converted("quantize", name, name, q)
