@@ -147,6 +147,8 @@ def fixed_point(multiplier: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     carried = significand >> 31
     exponent = (((bits >> 52) & 0x7FF) - 1022 + carried).to(tl.int32)
     significand = tl.where(exponent < -31, 0, significand >> carried).to(tl.int32)
+    if not _INTERPRETED:  # or LLVM keeps it in 64 bits, and each product with it takes three multiplies
+        significand = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [significand], tl.int32, True, 1)
     return significand, tl.minimum(tl.maximum(exponent, -31), 31)
 
 

@@ -84,5 +84,14 @@ def larger_of(total: tl.tensor, data: tl.tensor, flips: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def larger_short(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Of two int16 from 0 to 255."""
+    if _INTERPRETED:
+        return tl.maximum(a, b)
+    else:
+        return tl.inline_asm_elementwise("max.f16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.int16, True, 2)
+
+
+@triton.jit
 def _byte(word: tl.tensor, PLACE: tl.constexpr, SIGNED: tl.constexpr) -> tl.tensor:
     return word << (24 - 8 * PLACE) >> 24 if SIGNED else (word >> (8 * PLACE)) & 0xFF

@@ -8,8 +8,31 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from gpuq.kernels.arithmetic import centered, clip, divide, fma, round_whole, scale_by, widen
-from gpuq.kernels.rounding import Output, bounds, curve, finish, finish_whole, low_byte, round_steps
+from gpuq.kernels.arithmetic import (
+    centered,
+    clip,
+    divide,
+    fixed_point,
+    fma,
+    in_steps,
+    round_whole,
+    scale_by,
+    scale_down,
+    scale_fixed,
+    widen,
+)
+from gpuq.kernels.rounding import (
+    Output,
+    Rounding,
+    add_bytes,
+    bounds,
+    curve,
+    finish,
+    finish_packed,
+    finish_whole,
+    low_byte,
+    round_steps,
+)
 
 
 class Options(NamedTuple):
@@ -19,6 +42,10 @@ class Options(NamedTuple):
     rounding: str = "half_even"
     signs: tuple[int, int] = (1, 1)
     to_int32: bool = False
+    scales_down: bool = False  # the last fixed-point multiplier is known to be below one half
+    moderate: bool = False  # the result's scale is, as `in_steps` needs it
+    packed: Rounding | None = None  # None for the portable rounding
+    dtype: tl.dtype | None = None  # of the result
 
 
 @triton.jit
@@ -102,10 +129,14 @@ def add(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
     y = _result(values)
     if OPTIONS.numerics == "tflite" and not OPTIONS.curved:
         common = 2 * tl.maximum(a_scale, b_scale).to(tl.float64)
-        a_part = scale_by(centered(a, a_zero) << 20, a_scale.to(tl.float64) / common)
-        b_part = scale_by(centered(b, b_zero) << 20, b_scale.to(tl.float64) / common)
+        a_part = _term(_centered(a, a_zero), a_scale.to(tl.float64) / common)
+        b_part = _term(_centered(b, b_zero), b_scale.to(tl.float64) / common)
         total = OPTIONS.signs[0] * a_part + OPTIONS.signs[1] * b_part
-        whole = scale_by(total, common / (y.scale * 2**20).to(tl.float64))
+        significand, exponent = fixed_point(common / (y.scale * 2**20).to(tl.float64))
+        if OPTIONS.scales_down:
+            whole = scale_down(total, significand, exponent)
+        else:
+            whole = scale_fixed(total, significand, exponent)
         return finish_whole(whole, y, OPTIONS.activation, "half_away")
     else:
         a_ratio = divide(OPTIONS.signs[0] * a_scale, y.scale)
@@ -130,11 +161,22 @@ def add(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _term(x: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
+    """`scale_by(x << 20, multiplier)` in 32 bits, for a difference of bytes and a multiplier up to 1/2."""
+    significand, exponent = fixed_point(multiplier)
+    # 1/2 alone needs no shift. Its product is exact, and so is half of twice that.
+    right = tl.maximum(-exponent, 1)
+    upper, lower = significand >> 11 << (right + exponent), significand & 0x7FF
+    product = x * upper + ((x * lower + 0x400) >> 11)
+    return (product + (1 << (right - 1)) + (x >> 31)) >> right
+
+
+@triton.jit
 def mul(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
     a, a_scale, a_zero = _operand(values, 0)
     b, b_scale, b_zero = _operand(values, 3)
     y = _result(values)
-    product = centered(a, a_zero) * centered(b, b_zero)
+    product = _centered(a, a_zero) * _centered(b, b_zero)
     multiplier = divide(a_scale * b_scale, y.scale)
     if OPTIONS.numerics == "tflite" and not OPTIONS.curved:
         exact = a_scale.to(tl.float64) * b_scale.to(tl.float64) / y.scale.to(tl.float64)
@@ -176,14 +218,31 @@ def _round_stored(value: tl.tensor, y: Output, OPTIONS: tl.constexpr) -> tl.tens
 
 @triton.jit
 def affine(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    return affine_by(values, divide(1.0, _result(values).scale), OPTIONS)
+
+
+@triton.jit
+def affine_by(values: tl.tuple, reciprocal: tl.tensor, OPTIONS: tl.constexpr) -> tl.tensor:
+    """Given the reciprocal of the result's scale."""
+    data, scale, zero_point = _operand(values, 0)
     y = _result(values)
-    weight, bias = widen(values[3]), widen(values[4])
-    real = dequantize(values, OPTIONS) * weight + bias
-    return round_steps(
-        divide(curve(real, tl.full((), 1.0, tl.float32), y.slope, OPTIONS.activation), y.scale),
-        y,
-        OPTIONS.activation,
-    )
+    real = _centered(data, zero_point).to(tl.float32) * scale * widen(values[3]) + widen(values[4])
+    real = curve(real, tl.full((), 1.0, tl.float32), y.slope, OPTIONS.activation)
+    steps = in_steps(real, y.scale, reciprocal, OPTIONS.moderate)
+    if OPTIONS.packed is None:
+        return round_steps(steps, y, OPTIONS.activation).to(OPTIONS.dtype)
+    else:
+        return finish_packed(
+            steps, y, None if OPTIONS.curved else OPTIONS.activation, OPTIONS.packed, OPTIONS.dtype
+        )
+
+
+@triton.jit
+def _centered(data: tl.tensor, zero_point: tl.tensor) -> tl.tensor:
+    if data.dtype == tl.int32:
+        return centered(data, zero_point)
+    else:
+        return add_bytes(data, -zero_point, zero_point)
 
 
 @triton.jit

@@ -20,7 +20,8 @@ from gpuq.kernels.epilogue import (
 )
 from gpuq.kernels.float_input import FloatInput, quantized
 from gpuq.kernels.folding import PADDING
-from gpuq.kernels.gate import Gate, gated
+from gpuq.kernels.formulas import Options
+from gpuq.kernels.prologue import Gate, InputAffine, gated, with_affine
 from gpuq.kernels.window import corner_of, locate, ravel, tap_shifts, unravel
 
 # Weights with a zero point are followed by this many rows, the first of which is 1 at each real input.
@@ -53,6 +54,7 @@ class Gemm(NamedTuple):
     splits: int
     hides_inputs: bool  # from Triton's prefetching
     index_type: tl.dtype
+    affine: Options | None  # of the one that is applied to the input
 
 
 class Operands(NamedTuple):
@@ -63,6 +65,7 @@ class Operands(NamedTuple):
     in_size: tl.tuple
     steps: tl.tensor  # `Gemm.steps`, which is compiled in only if the loop is to be unrolled
     gate: Gate | None
+    affine: InputAffine | None
     float_input: FloatInput | None = None
 
 
@@ -354,6 +357,8 @@ def input_tile(
         inputs = quantized(inputs, operands.float_input)
     if operands.gate is not None:
         inputs = gated(inputs, operands.gate, image, first_k + lane, inside, E.rounding is not None)
+    if G.affine is not None:
+        inputs = with_affine(inputs, operands.affine, first_k + lane, G.depth, G.affine)
     return signed(inputs)
 
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from gpuq.kernels.arithmetic import divide, fixed_point, read, scale_fixed
-from gpuq.kernels.bytes import larger_of
+from gpuq.kernels.arithmetic import divide, fixed_point, in_steps, quotient, read, scale_fixed
+from gpuq.kernels.bytes import larger_of, larger_short
 from gpuq.kernels.dependent import wait_for_inputs
-from gpuq.kernels.rounding import Output, finish_whole, low_byte, round_steps
-from gpuq.kernels.window import corner_of, locate, tap_shifts, unravel
+from gpuq.kernels.rounding import Output, add_bytes, finish_whole, low_byte, round_steps
+from gpuq.kernels.window import corner_of, locate, ravel, tap_shifts, unravel
 
 
 class Parameters(NamedTuple):
@@ -31,6 +31,24 @@ class Pooling(NamedTuple):
     block_n: int
     index_type: tl.dtype
     sum_type: tl.dtype
+    moderate: bool  # both scales are, as `quotient` needs them
+
+
+class Strip(NamedTuple):
+    """A thread's outputs follow one another along the first spatial axis, and share their rows."""
+
+    outputs: int
+    rows: int  # of a window. `Slide.kernel` then has 1 on that axis. If this is 1, it has the whole window
+    unroll: int  # of the loop over `Slide`'s taps
+
+
+class _Windows(NamedTuple):
+    x: tl.tensor  # at the tile's channels
+    image: tl.tensor
+    corner: tl.tuple
+    size: tl.tuple
+    extent: tl.tuple  # of adaptive windows. It is empty for others
+    live: tl.tensor
 
 
 @triton.jit
@@ -38,64 +56,135 @@ def pool_windows(
     x: tl.tensor,
     out: tl.tensor,
     params: Parameters,
-    pixels: tl.tensor,
+    strips: tl.tensor,
     in_size: tl.tuple,
     out_size: tl.tuple,
     counted: tl.tuple,
     P: tl.constexpr,
     S: tl.constexpr,
-    UNROLL: tl.constexpr,
+    T: tl.constexpr,
 ) -> None:
     """`counted` is the (start, stop) on each axis of what an average counts, or None for adaptive windows."""
     wait_for_inputs()
     tile, channel = pool_tile(P)
-    pixel = (tile * P.block_m + tl.arange(0, P.block_m))[:, None]
-    live = (pixel < pixels) & (channel < P.channels)
-    image, coordinates = unravel(pixel, out_size)
+    strip = (tile * P.block_m + tl.arange(0, P.block_m))[:, None]
+    live = (strip < strips) & (channel < P.channels)
+    image, coordinates = unravel(strip, (tl.cdiv(out_size[0], T.outputs),) + out_size[1:])
+    coordinates = (coordinates[0] * T.outputs,) + coordinates[1:]
     values = _read_params(params, channel, P)
 
-    count = 1
+    corner, extent = (), ()
     if counted is None:
-        corner, extent = (), ()
         for axis in tl.static_range(len(in_size)):
             position = coordinates[axis].to(tl.int64)
             corner = corner + ((position * in_size[axis] // out_size[axis]).to(tl.int32),)
-            extent = extent + (
-                tl.cdiv((position + 1) * in_size[axis], out_size[axis]).to(tl.int32) - corner[axis],
-            )
-            count = count * extent[axis]
+            stop = tl.cdiv((position + 1) * in_size[axis], out_size[axis]).to(tl.int32)
+            extent = extent + (stop - corner[axis],)
     else:
         corner = corner_of(coordinates, S)
-        for axis in tl.static_range(len(in_size)):
-            stop = tl.minimum(corner[axis] + S.kernel[axis], counted[axis][1])
-            count = count * tl.maximum(stop - tl.maximum(corner[axis], counted[axis][0]), 0)
+    windows = _Windows(x + channel, image, corner, in_size, extent, live)
 
-    if P.formula == "max":
-        total = tl.zeros((P.block_m, P.block_n), tl.int16)  # above the type's lowest value
-    else:
-        total = tl.zeros((P.block_m, P.block_n), P.sum_type)
-    for tap in tl.range(S.taps, loop_unroll_factor=UNROLL):
-        shifts = tap_shifts(tl.cast(tap, tl.int32), S.kernel, S.dilation)
-        offset, inside = locate(image, corner, shifts, in_size, P.x_pitch, S)
-        if counted is None:
-            for axis in tl.static_range(len(in_size)):
-                inside = inside & (shifts[axis] < extent[axis])
-        source, mask = x + (offset + channel), live & inside
+    # A largest value counts from the type's lowest.
+    totals = (tl.zeros((P.block_m, P.block_n), tl.int16 if P.formula == "max" else P.sum_type),) * T.outputs
+    for row in tl.static_range((T.outputs - 1) * S.stride[0] + T.rows):
         if P.formula == "max":
-            # Not `other=-128`: Triton sign-extends a negative constant into the three bytes beside it.
-            flips = tl.where(inside, -P.lowest, 0).to(tl.uint8)
-            total = larger_of(total, tl.load(source, mask, other=0), flips)
+            totals = _with_largest(totals, windows, row, P, S, T)
         else:
-            data = (
-                tl.load(source, mask, other=values.x_zero_point.to(x.dtype.element_ty)).to(tl.int32)
-                - values.x_zero_point
-            )
-            total += data.to(tl.float32) * values.x_scale if P.formula == "float" else data
-    if P.formula == "max":
-        total += P.lowest
-    else:
-        total = _average(total, tl.maximum(count, 1), values, P) - P.lift
-    tl.store(out + pixel * P.out_pitch + channel, total.to(out.dtype.element_ty), live)
+            totals = _with_terms(totals, windows, values, row, P, S, T)
+
+    for output in tl.static_range(T.outputs):
+        if P.formula == "max":
+            result = totals[output].to(tl.uint8) ^ -P.lowest
+        else:
+            result = _average(totals[output], _count(windows, counted, output, S, T), values, P) - P.lift
+        pixel = ravel(image, (coordinates[0] + output,) + coordinates[1:], out_size)
+        exists = live & (coordinates[0] + output < out_size[0])
+        tl.store(out + pixel * P.out_pitch + channel, result.to(out.dtype.element_ty), exists)
+
+
+@triton.constexpr_function
+def _readers(row: int, stride: int, rows: int, outputs: int) -> int:
+    """The outputs of a strip whose windows have this row, as bits."""
+    return sum(1 << output for output in range(outputs) if 0 <= row - output * stride < rows)
+
+
+@triton.jit
+def _tap(
+    windows: _Windows, tap: tl.tensor, ROW: tl.constexpr, P: tl.constexpr, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where it reads, and whether the image has that pixel."""
+    shifts = tap_shifts(tl.cast(tap, tl.int32), S.kernel, S.dilation)
+    shifts = (shifts[0] + ROW,) + shifts[1:]
+    offset, inside = locate(windows.image, windows.corner, shifts, windows.size, P.x_pitch, S)
+    for axis in tl.static_range(len(windows.extent)):
+        inside = inside & (shifts[axis] < windows.extent[axis])
+    return windows.x + offset, inside
+
+
+@triton.jit
+def _with_largest(
+    totals: tl.tuple, windows: _Windows, ROW: tl.constexpr, P: tl.constexpr, S: tl.constexpr, T: tl.constexpr
+) -> tl.tuple:
+    readers: tl.constexpr = _readers(ROW, S.stride[0], T.rows, T.outputs)
+    largest = tl.zeros((P.block_m, P.block_n), tl.int16)
+    for output in tl.static_range(T.outputs):
+        if readers == 1 << output:
+            largest = totals[output]
+    for tap in tl.range(S.taps, loop_unroll_factor=T.unroll):
+        source, inside = _tap(windows, tap, ROW, P, S)
+        # Not `other=-128`: Triton sign-extends a negative constant into the three bytes beside it.
+        flips = tl.where(inside, -P.lowest, 0).to(tl.uint8)
+        largest = larger_of(largest, tl.load(source, windows.live & inside, other=0), flips)
+    updated = ()
+    for output in tl.static_range(T.outputs):
+        if readers >> output & 1 == 0:
+            updated = updated + (totals[output],)
+        elif readers == 1 << output or output * S.stride[0] == ROW:
+            updated = updated + (largest,)
+        else:
+            updated = updated + (larger_short(totals[output], largest),)
+    return updated
+
+
+@triton.jit
+def _with_terms(
+    totals: tl.tuple,
+    windows: _Windows,
+    values: Parameters,
+    ROW: tl.constexpr,
+    P: tl.constexpr,
+    S: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tuple:
+    """Each output gets its terms one by one, since the order decides a float sum's bits."""
+    readers: tl.constexpr = _readers(ROW, S.stride[0], T.rows, T.outputs)
+    zero_point = values.x_zero_point
+    for tap in tl.range(S.taps, loop_unroll_factor=T.unroll):
+        source, inside = _tap(windows, tap, ROW, P, S)
+        data = tl.load(source, windows.live & inside, other=zero_point.to(source.dtype.element_ty))
+        term = add_bytes(data, -zero_point, zero_point)
+        if P.formula == "float":
+            term = term.to(tl.float32) * values.x_scale
+        updated = ()
+        for output in tl.static_range(T.outputs):
+            updated = updated + (totals[output] + term if readers >> output & 1 else totals[output],)
+        totals = updated
+    return totals
+
+
+@triton.jit
+def _count(
+    windows: _Windows, counted: tl.tuple, OUTPUT: tl.constexpr, S: tl.constexpr, T: tl.constexpr
+) -> tl.tensor:
+    count = 1
+    for axis in tl.static_range(len(windows.size)):
+        if len(windows.extent) > 0:
+            count = count * windows.extent[axis]
+        else:
+            start = windows.corner[axis] + (OUTPUT * S.stride[0] if axis == 0 else 0)
+            stop = tl.minimum(start + S.kernel[axis] * (T.rows if axis == 0 else 1), counted[axis][1])
+            count = count * tl.maximum(stop - tl.maximum(start, counted[axis][0]), 0)
+    return tl.maximum(count, 1)
 
 
 @triton.jit
@@ -107,7 +196,8 @@ def pool_images(x: tl.tensor, out: tl.tensor, params: Parameters, count: tl.tens
     for first in range(0, count, P.block_m):
         pixel = (first + tl.arange(0, P.block_m))[:, None]
         mask = (pixel < count) & (channel < P.channels)
-        total += tl.load(x + (image * count + pixel) * P.x_pitch + channel, mask, other=0).to(tl.int32)
+        data = tl.load(x + (image * count + pixel) * P.x_pitch + channel, mask, other=0)
+        total = add_bytes(data, total, total) if P.sum_type == tl.int32 else total + data
     store_mean(total, count, out, params, image, channel, P)
 
 
@@ -150,7 +240,11 @@ def _average(total: tl.tensor, count: tl.tensor, values: Parameters, P: tl.const
     lowest = tl.full((), P.lowest + P.lift, tl.int32)
     y = Output(y_scale, y_zero_point, lowest, lowest + 255, 0.0)
     if P.formula == "float":
-        return low_byte(divide(divide(total, count), y_scale) + y_zero_point.to(tl.float32), y.low, y.high)
+        mean = (
+            quotient(total, count.to(tl.float32), divide(1.0, count)) if P.moderate else divide(total, count)
+        )
+        steps = in_steps(mean, y_scale, divide(1.0, y_scale), P.moderate)
+        return low_byte(steps + y_zero_point.to(tl.float32), y.low, y.high)
     elif P.formula == "whole_image":
         return round_steps(total.to(tl.float32) * divide(x_scale, y_scale * count.to(tl.float32)), y, None)
     elif P.formula == "xnnpack_mean":

@@ -5,11 +5,13 @@ from math import prod
 from typing import Any, NamedTuple, Self
 
 import torch
+import triton.language as tl
 
 from gpuq.core import checks
 from gpuq.core.op import Pointwise, Resizable
 from gpuq.core.operand import Operand, Params
 from gpuq.dispatch import call
+from gpuq.gpus import Gpu
 from gpuq.kernels import formulas
 from gpuq.ops.shared.declaration import (
     CHANNELWISE,
@@ -17,6 +19,7 @@ from gpuq.ops.shared.declaration import (
 )
 from gpuq.ops.shared.elementwise import add_elementwise, quantized, result
 from gpuq.ops.shared.floats import finish
+from gpuq.ops.shared.rounding import packed_rounding
 from gpuq.quant import QParams, QTensor, unchecked
 from gpuq.ref import pointwise as ref
 from gpuq.ref.epilogue import Finish
@@ -86,8 +89,19 @@ class Affine(Pointwise):
         weight = 1.0 if self.weight is None else self.weight.along(1, rank)
         bias = 0.0 if self.bias is None else self.bias.along(1, rank)
         values = [*quantized(self.x), weight, bias, *result(self.y, rank, self.finish, self.slope)]
-        add_elementwise(
-            builder, formulas.affine, formulas.Options(activation=self.finish.activation), out, values
+        add_elementwise(builder, formulas.affine, self.formula_options(builder.gpu), out, values)
+
+    def formula_options(self, gpu: Gpu) -> formulas.Options:
+        y, finish = self.y, self.finish
+        packed = packed_rounding(y, finish, gpu)
+        if packed and packed.zero_point == "lowest" and finish.clamp is None:  # NaN converts to 0 there
+            packed = packed._replace(bounded_low=False)
+        return formulas.Options(
+            activation=finish.activation,
+            curved=finish.curved,
+            moderate=y.is_moderate,
+            packed=packed,
+            dtype=tl.uint8 if y.dtype == torch.uint8 else tl.int8,
         )
 
 

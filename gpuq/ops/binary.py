@@ -118,7 +118,11 @@ class Add(Binary):
 
     @property
     def formula_options(self) -> formulas.Options:
-        return _options(self.finish, self.numerics)._replace(signs=self.signs)
+        options, params = _options(self.finish, self.numerics), (self.a.params, self.b.params, self.y)
+        if self.numerics == "tflite" and all(each.constants for each in params):
+            a, b, y = (each.values()[0].astype(float) for each in params)
+            options = options._replace(scales_down=bool(max(a.max(), b.max()) < 2**17 * y.min()))
+        return options._replace(signs=self.signs)
 
     def plan(self, out: Operand, builder: Builder) -> None:
         add_elementwise(

@@ -10,6 +10,7 @@ import torch
 import gpuq
 from gpuq.ops.conv import fusion
 from gpuq.ops.conv.choices import Choices
+from gpuq.quant import RANGES
 from tests.graph.networks import Network
 from tests.kernels.draws import BYTES, NUMERICS
 
@@ -67,6 +68,20 @@ def squeeze_excite(seed):
     x = net.conv(net.x, 48, 3, groups=48, qparams=net.qparams(net.random.choice((1, 48))))
     factors = net.conv(net.conv(net.op("mean", x, dims=(2, 3), keepdim=True), 12), 48, activation="sigmoid")
     return net.finish(net.conv(net.op("mul", *net.random.sample([x, factors], 2)), 24))
+
+
+def dense_block(seed):
+    """DenseNet's: batch norms of a growing concatenation, before 1x1 layers."""
+    net = network(seed, 16)
+    pick, x = net.random.choice, net.conv(net.x, 32, qparams=net.shared)
+    for count in (32, 48):
+        terms = [net.graph.constant(torch.linspace(*ends, count)) for ends in ((-1, 2), (1, -1))]
+        zero_point = pick((RANGES[net.dtype][0], net.shared.zero_point))
+        scales = gpuq.QParams(net.qparams(count).scale, zero_point, net.dtype, 1)
+        y = net.graph.add("affine", x, *terms, qparams=scales, activation=pick((None, "relu")))
+        y = net.graph.add("reinterpret", y, qparams=gpuq.QParams(0.05, zero_point, net.dtype))
+        x = net.op("cat", x, net.conv(y, 16, qparams=net.shared), dim=1, qparams=net.shared)
+    return net.finish(x)
 
 
 def table(seed):

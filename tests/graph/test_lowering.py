@@ -157,3 +157,13 @@ def test_values_are_dropped_after_their_last_read(reference):
         results.append(weakref.ref(result.data))
         assert sum(result() is not None for result in results) <= 2
     assert len(results) == 6
+
+
+@pytest.mark.parametrize("zero_point", [-128, -100])
+def test_zeros_are_a_max_pools_padding_only_if_nothing_is_below_them(zero_point, reference):
+    net = Network()
+    y = net.conv(net.x, 16, 3, qparams=gpuq.QParams(0.05, zero_point))
+    graph = net.finish(net.graph.add("max_pool", net.graph.add("pad", y, pad=(1, 2, 1, 0)), kernel_size=2))
+    model, x = Model(graph), example(graph)
+    assert ("pad" in [node.op for node, _ in model.walk(x)]) == (zero_point > -128)
+    assert torch.equal(model(x), evaluate(graph, x).data)

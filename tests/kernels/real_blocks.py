@@ -69,6 +69,14 @@ def inverted(channels, size, kernel=3, stride=1, excited=False):
     return b.finish(y, b.conv(y, wide, activation=activation, per_channel=True))
 
 
+def dense(channels, size):
+    b = Block(channels, size, SIGNED)
+    terms = (b.graph.constant(torch.linspace(*ends, channels)) for ends in ((0.5, 2), (-1, 1)))
+    y = b.graph.add("affine", b.x, *terms, qparams=RELU, activation="relu")
+    b.channels[y] = channels
+    return b.finish(b.conv(b.conv(y, 128), 32, 3, activation=None))
+
+
 BLOCKS = {
     "resnet stem": lambda: stem(64, 7),
     "mobilenet stem": lambda: stem(32, 3),
@@ -85,5 +93,6 @@ BLOCKS = {
     "inverted 96": lambda: inverted(96, 14),
     "inverted 192": lambda: inverted(192, 7),
     "inverted 160": lambda: inverted(160, 7),
+    "dense 416": lambda: dense(416, 28),
     "excited 40": lambda: inverted(40, 28, 5, excited=True),
 }

@@ -65,7 +65,7 @@ def calls(device, capability):
     yield partial(gpuq.affine, x, torch.ones(64, device=device), qparams=y, activation="hardswish")
     yield partial(gpuq.lookup, x, random_q((256,), device=device))
     chains = partial(blocks.bottleneck, shortcut=True), blocks.inverted_residual
-    for block in (*chains, blocks.squeeze_excite, blocks.pooled_stem):
+    for block in (*chains, blocks.squeeze_excite, blocks.pooled_stem, blocks.dense_block):
         graph = block(1)
         yield partial(fused, Model(graph).to(device), example(graph, device=device))
     yield from sample_more.calls(device)

@@ -16,6 +16,7 @@ from tests.graph import odd_blocks
 from tests.graph.blocks import (
     averaged,
     bottleneck,
+    dense_block,
     eager_fusion,
     inverted_residual,
     network,
@@ -43,6 +44,7 @@ BLOCKS = {
     "inverted residual": (inverted_residual, ["c1>1", "link0(", "link1("]),
     "5x5": (lambda seed: inverted_residual(seed, 5), ["k5x5", "link0("]),
     "squeeze-excite": (squeeze_excite, ["gated"]),
+    "dense block": (dense_block, ["affine"]),
     "table": (table, ["then-lookup"]),
     "stem": (stem, []),
     "pooled stem": (pooled_stem, ["max-pool"]),

@@ -184,6 +184,18 @@ def test_fixed_point_add_saturates_at_any_ratio(numerics, scale):
     assert_same(result.data, ((a.data.int() + b.data - 6) * 128).clamp(-128, 127).to(torch.int8))
 
 
+@pytest.mark.parametrize("y_scale", [3e-7, 0.004, 0.31])
+def test_fixed_point_add_of_every_difference_at_any_ratio_of_the_terms(y_scale):
+    scales = [0.1, 0.05, 0.2, 0.0999999, 0.037, 1.7, 1e-5, 1e-11, 1e9]
+    a = torch.arange(-128, 128, dtype=torch.int8, device=DEVICE).expand(2, len(scales), -1)
+    b = random_q(a.shape, QParams(0.1, 3))
+    for zero_point in (-128, 127):
+        terms = gpuq.QTensor(a, QParams(scales, zero_point, axis=1)), b
+        y = QParams([y_scale * max(10 * scale, 1) for scale in scales], 5, axis=1)
+        assert_kernel_matches(gpuq.add, *terms, qparams=y, numerics="tflite")
+        assert_kernel_matches(gpuq.add, *terms, qparams=QParams(y_scale), numerics="tflite")
+
+
 def test_a_view_with_a_lazy_sign():
     t = torch.tensor([1j, -2j], device=DEVICE).conj().imag
     assert assert_kernel_matches(gpuq.quantize, t, QParams(1.0))[0].data.tolist() == [-1, 2]

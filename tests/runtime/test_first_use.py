@@ -81,22 +81,22 @@ def pool_windows(
     x: tl.tensor,
     out: tl.tensor,
     params: tl.tuple,
-    pixels: tl.tensor,
+    strips: tl.tensor,
     in_size: tl.tuple,
     out_size: tl.tuple,
     counted: tl.tuple,
     P: tl.constexpr,
     S: tl.constexpr,
-    UNROLL: tl.constexpr,
+    T: tl.constexpr,
 ):
     """The max pool of 0.1.0, which Triton 3.6 and 3.8 miscompile."""
     tile, channel = pool_tile(P)
     pixel = (tile * P.block_m + tl.arange(0, P.block_m))[:, None]
-    live = (pixel < pixels) & (channel < P.channels)
+    live = (pixel < strips) & (channel < P.channels)
     image, coordinates = unravel(pixel, out_size)
     corner, nothing = corner_of(coordinates, S), tl.full((), P.lowest, x.dtype.element_ty)
     total = tl.full((P.block_m, P.block_n), P.lowest, tl.int32)
-    for tap in tl.range(S.taps, loop_unroll_factor=UNROLL):
+    for tap in tl.range(S.taps, loop_unroll_factor=T.unroll):
         offset, inside = locate(
             image, corner, tap_shifts(tl.cast(tap, tl.int32), S.kernel, S.dilation), in_size, P.x_pitch, S
         )
@@ -119,6 +119,7 @@ def test_the_miscompiled_max_pool_is_refused_even_on_an_input_that_hides_it(zero
     with (
         emulation.activate(card.arch, check=True) if DEVICE == "cpu" else nullcontext(),
         mock.patch("gpuq.ops.pool.spec.pool_windows", pool_windows),
+        mock.patch("gpuq.ops.pool.spec._UNROLLED_SIDE", 0),  # it has one output for each thread
         mock.patch.object(launch, "_prepared", {}),
     ):
         for _ in range(2):

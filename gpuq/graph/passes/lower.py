@@ -12,7 +12,7 @@ from gpuq.graph.passes.frames import fold_frames
 from gpuq.graph.passes.reshapes import name_reshaped_ops
 from gpuq.graph.passes.rewrite import Replacement, Rewriter, rewrite
 from gpuq.graph.passes.signed import store_signed
-from gpuq.graph.passes.simplify import gather_shuffles
+from gpuq.graph.passes.simplify import gather_shuffles, pad_in_max_pools
 from gpuq.quant import QTensor
 
 
@@ -27,7 +27,7 @@ def lower(graph: Graph, values: dict[str, Any], float_io: bool) -> tuple[Graph, 
         graph, values = signed, infer(signed)
     if (folded := fold_frames(graph, values)) is not graph:
         graph, values = folded, infer(folded)
-    graph = fuse_input_quantize(gather_shuffles(graph, values))
+    graph = fuse_input_quantize(gather_shuffles(pad_in_max_pools(graph, values), values))
     graph = pad_channels(fuse_dequantize(graph, values), values)
     values = infer(graph)
     graph = nest_cats(_merge_reinterprets(graph, values), values)

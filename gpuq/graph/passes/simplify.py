@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuq.core import window
@@ -15,7 +16,7 @@ from gpuq.graph.ir import Graph, Node, Ref, map_options
 from gpuq.graph.passes.rewrite import Replacement, Rewriter, rewrite
 from gpuq.graph.views import is_length
 from gpuq.launch import use_reference
-from gpuq.quant import QTensor
+from gpuq.quant import RANGES, QTensor
 
 
 def simplify(graph: Graph) -> Graph:
@@ -119,17 +120,38 @@ def _merge_slices(rewriter: Rewriter, node: Node) -> Node:
 
 def _fold_padding(rewriter: Rewriter, node: Node) -> Node | None:
     """Zeros around an image become the padding of the convolution that reads it."""
-    pad, weight = rewriter.before(node, "pad"), rewriter.graph.constants.get(node.weight)
-    if pad is None or weight is None or pad.refs or node.refs:
+    weight = rewriter.graph.constants.get(node.weight)
+    if weight is None or "input_dilation" in node.options:
         return None
-    kernel, amounts, own = tuple(weight.shape[2:]), pad.options["pad"], node.options.get("padding", 0)
+    return _with_padding(rewriter, node, len(weight.shape) - 2)
+
+
+def pad_in_max_pools(graph: Graph, values: dict[str, Any]) -> Graph:
+    """Where zero is stored as the lowest value, as after a ReLU, zeros are a max pool's own padding."""
+
+    def rule(rewriter: Rewriter, node: Node) -> Node | None:
+        x = values[node.x]
+        if not isinstance(x, QTensor) or x.qparams.leaves or node.options.get("ceil_mode"):
+            return None
+        is_lowest = np.all(np.equal(x.qparams.zero_point, RANGES[x.dtype][0]))
+        return _with_padding(rewriter, node, len(x.shape) - 2) if is_lowest else None
+
+    return rewrite(graph, rule, "max_pool")
+
+
+def _with_padding(rewriter: Rewriter, node: Node, rank: int) -> Node | None:
+    """The node with the zeros that a pad before it adds as padding of its own."""
+    pad = rewriter.before(node, "pad")
+    if pad is None or pad.refs or node.refs:
+        return None
+    ones, amounts, own = (1,) * rank, pad.options["pad"], node.options.get("padding", 0)
     zeros = pad.options.get("mode", "constant") == "constant" and not pad.options.get("value")
-    spatial = min(amounts, default=0) >= 0 and not any(amounts[2 * len(kernel) :])
-    if not (zeros and spatial) or own == "same" or "input_dilation" in node.options:
+    spatial = min(amounts, default=0) >= 0 and not any(amounts[2 * rank :])
+    if not (zeros and spatial) or own == "same":
         return None
-    amounts = (*amounts, *[0] * 2 * len(kernel))
+    amounts = (*amounts, *[0] * 2 * rank)
     padding = tuple(
         (before + amounts[2 * axis], after + amounts[2 * axis + 1])
-        for axis, (before, after) in enumerate(window.window(kernel, kernel, 1, 1, own).padding[::-1])
+        for axis, (before, after) in enumerate(window.window(ones, ones, 1, 1, own).padding[::-1])
     )[::-1]
     return replace(node, fused=(pad.name, *node.fused)).with_inputs(x=pad.x).with_options(padding=padding)

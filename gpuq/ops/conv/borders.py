@@ -17,7 +17,7 @@ def tma_rules(layer: Layer) -> Rules:
     is_transposed = layer.slide.spread or layer.arrangement.transposed_groups or layer.phase
     yield "TMA runs no transposed layer", not is_transposed
     yield "TMA needs int8 rows of 16 bytes", layer.alignment == VECTOR and not layer.unsigned
-    yield "TMA runs no gate and no shortcut", not layer.gated and layer.shortcut is None
+    yield "TMA runs no gate, affine or shortcut", not (layer.gated or layer.affine or layer.shortcut)
     yield "the padding is too wide for TMA", prod(map(prod, cuts(layer))) <= _MOST_CASES
 
 

@@ -6,18 +6,19 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
-from math import inf
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import torch
 
 from gpuq.gpus import Gpu
 from gpuq.ops.binary import Mul
-from gpuq.ops.conv.choices import LAUNCH_SECONDS, SEPARATE, Choices
+from gpuq.ops.conv.choices import INSTRUCTIONS_PER_SECOND, LAUNCH_SECONDS, SEPARATE, Choices
 from gpuq.ops.conv.fused import Fused, Member, Roles, Source
 from gpuq.ops.conv.layer import nearest_batch
 from gpuq.ops.conv.neighbours import can_be_shortcut, can_follow, can_pool, can_precede
 from gpuq.ops.conv.spec import Conv
+from gpuq.ops.conv.stage import follower_instructions
 from gpuq.ops.conv.staging import image_first
 from gpuq.ops.lookup import Lookup
 from gpuq.quant import QParams, unchecked
@@ -113,8 +114,9 @@ def _is_vetoed(key: str, gpu: Gpu) -> bool:
 def _seconds(call: Call, gpu: Gpu) -> float:
     """At the typical batch, so that all batches near it share their kernels."""
     if not call.spec.tunables():
-        batch = call.spec.shape[0]
-        return LAUNCH_SECONDS + call.spec.bytes * nearest_batch(batch) / batch / gpu.bandwidth
+        spec, batch = call.spec, call.spec.shape[0]
+        issue = prod(spec.shape) * follower_instructions(spec) / (INSTRUCTIONS_PER_SECOND * gpu.processors)
+        return LAUNCH_SECONDS + max(spec.bytes / gpu.bandwidth, issue) * nearest_batch(batch) / batch
     typical = Choices(call.spec.layers[0].typical())  # type: ignore[attr-defined]
     if _is_vetoed(typical.key, gpu) or not typical.ranked(gpu) or typical.idles_the_card(gpu):
         return inf

@@ -32,7 +32,9 @@ LONGEST_SUM = 2**17 - 1
 # A main loop of up to this many steps is unrolled. A persistent block keeps a tile of weights for each.
 _UNROLLED_STEPS = 4
 # For each input, counted as they run on sm90.
-_GATE_INSTRUCTIONS = 12
+_GATE_INSTRUCTIONS, _AFFINE_INSTRUCTIONS = 12, 10
+# Each warp reads a channel's six constants from shared memory, which takes as long as this many instructions.
+_AFFINE_CONSTANTS = 100
 # A processor takes 64 bytes a clock from L2.
 _BYTES_PER_SECOND_OF_A_BLOCK = 64 * 1.7e9
 
@@ -47,7 +49,11 @@ def tile_shapes(layer: Layer) -> Iterator[Config]:
     tiles = product(sizes((64, 128, 256), layer.pixels), sizes((16, 32, 64, 128, 256), layer.width))
     split = power_of_two(cdiv(layer.k, LONGEST_SUM // 2)) if layer.k > LONGEST_SUM - 256 else 1
     for (block_m, block_n), block_k, warps in product(tiles, sizes((32, 64, 128, 256), layer.k), (4, 8)):
-        if block_m < 16 * warps or (block_k == 32 and layer.k > 256) or (block_n == 16 and layer.width > 64):
+        if (
+            block_m < 16 * warps
+            or (block_k == 32 and layer.k > 256 and not layer.affine)
+            or (block_n == 16 and layer.width > 64)
+        ):
             continue
         yield Config("gemm", block_m, block_n, block_k, warps, split_k=split)
 
@@ -137,7 +143,7 @@ class TensorCoreKernel(Kernel):
         weight_rows = config.block_n + kernels.ONES_ROWS.value * layer.weight_zero_points
         itemsize = 4 if config.split_k > 1 else max(layer.itemsize, layer.residual_itemsize)
         return (
-            config.block_m * config.block_k * (1 + layer.gated),
+            config.block_k * (config.block_m * (1 + layer.gated) + 24 * layer.affine),
             weight_rows * config.block_k,
             config.block_m * config.block_n * itemsize,
         )
@@ -159,6 +165,9 @@ class TensorCoreKernel(Kernel):
         unpipelined = config.stages == 1 and self.steps > 1  # its loads pass through registers
         addresses = max(loads - 12, 0) * (10 if unpipelined else 3) + 16 * unpipelined
         gate = 1.25 * config.block_m * config.block_k / self.threads * layer.gated
+        if layer.affine:  # its constants need no room of their own beside Hopper's largest tiles
+            spare = self.outputs_per_thread * (1 / 2 if self.gpu.capability == 90 else 1 / 4)
+            gate = config.block_m * config.block_k / self.threads + 32 - spare
         if layer.shortcut is not None:  # its rounded tile waits through the main loop
             per_output, addresses = per_output + 0.6, addresses + 32
         return int(24 + constants + addresses + gate + self.outputs_per_thread * per_output)
@@ -184,6 +193,8 @@ class TensorCoreKernel(Kernel):
             + self._weight_instructions()
             + flips
             + inputs * _GATE_INSTRUCTIONS * layer.gated
+            + (inputs * _AFFINE_INSTRUCTIONS + self.config.warps * self.block_sum * _AFFINE_CONSTANTS)
+            * layer.affine
         )
 
     def _weight_instructions(self) -> float:
@@ -273,6 +284,7 @@ class Gemm(TensorCoreKernel):
     ) -> dict[str, Any]:
         layer, config, matrix = self.layer, self.config, self.matrix(tensors, builder)
         whole_matrix = Operand(0, matrix.shape, matrix.stride(), torch.int8)
+        affine, options = tensors.affine or (None, None)
         gemm = kernels.Gemm(
             layer.depth,
             layer.width,
@@ -289,11 +301,12 @@ class Gemm(TensorCoreKernel):
             config.split_k,
             self.gpu.capability < 90 and not INTERPRETED,
             index_type(partial_sums, whole_matrix, *tensors.pointers),
+            options,
         )
         # A long loop stays rolled, with few registers, only if its count is not compiled in.
         steps = Const(self.steps) if self.steps <= _UNROLLED_STEPS else self.steps
         own = {
-            "operands": kernels.Operands(tensors.x, matrix, layer.in_size, steps, tensors.gate),
+            "operands": kernels.Operands(tensors.x, matrix, layer.in_size, steps, tensors.gate, affine),
             "pixels": layer.pixels,
             "G": gemm,
             "multiplies": self.multiplies,

@@ -9,7 +9,8 @@ from gpuq.core.config import Config
 from gpuq.core.operand import Operand, Weight
 from gpuq.gpus import Gpu
 from gpuq.kernels.epilogue import Epilogue, EpilogueArgs
-from gpuq.kernels.gate import Gate
+from gpuq.kernels.formulas import Options
+from gpuq.kernels.prologue import Gate, InputAffine
 from gpuq.ops.conv.layer import Layer
 from gpuq.ops.pool.spec import Pool
 from gpuq.runtime.launches import cdiv
@@ -40,6 +41,7 @@ class Tensors:
     epilogue: Epilogue
     shortcut: "Tensors | None" = None
     gate: Gate | None = None
+    affine: tuple[InputAffine, Options] | None = None
     links: tuple["Tensors", ...] = ()
     pool: Pool | None = None
     pooled: Operand | None = None  # its result

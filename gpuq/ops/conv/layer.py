@@ -104,6 +104,7 @@ class Layer:
     float_itemsize: int = 0  # of a float input that a kernel could quantize as it loads, with no staging
     # What a model has fused with it.
     gated: bool = False  # squeeze-excite's multiply before it
+    affine: bool = False  # before it
     shortcut: "Layer | None" = None  # the layer that gives its residual
     follower: str | None = None  # "lookup", or the numerics of an add
     links: tuple["Layer", ...] = ()  # the 1x1 layers after it
@@ -183,6 +184,7 @@ class Layer:
             f"out-f{8 * self.itemsize}": self.itemsize > 1 and self.epilogue != "exact",
             "phase": self.phase is not None,
             "gated": self.gated,
+            "affine": self.affine,
             f"then-{self.follower}": self.follower is not None,
             f"shortcut({self.shortcut and self.shortcut.key})": self.shortcut is not None,
             f"{self.pool}-pool{self.windows.overlap + 2 if self.windows else ''}": self.pool is not None,

@@ -1,10 +1,13 @@
 """Which of the ops beside a convolution its launch could take over. The cost model then decides."""
 
+from math import gcd
 from typing import Any
 
 import torch
 
-from gpuq.core.operand import VECTOR, Operand
+from gpuq.core.checks import BYTES
+from gpuq.core.operand import Operand
+from gpuq.ops.affine import Affine
 from gpuq.ops.binary import Add, Mul
 from gpuq.ops.channel_lookup import ChannelLookup
 from gpuq.ops.conv.spec import Conv
@@ -12,6 +15,7 @@ from gpuq.ops.conv.staging import image_first
 from gpuq.ops.convert import Quantize
 from gpuq.ops.lookup import Lookup
 from gpuq.ops.pool.spec import MaxPool, Pool
+from gpuq.ops.shared.pixels import pitch
 
 
 def can_precede(spec: Any, conv: Conv) -> bool:
@@ -22,7 +26,21 @@ def can_precede(spec: Any, conv: Conv) -> bool:
         )
     if not layer.pointwise or conv.groups > 1 or layer.staging != "none":
         return False
+    if isinstance(spec, Affine):
+        return _is_batch_norm(spec) and _lies_alike(spec.x, conv)
     return isinstance(spec, Mul) and _is_gate(spec, conv)
+
+
+def _is_batch_norm(spec: Affine) -> bool:
+    """With a ReLU or no activation, as before the layers of DenseNet and of pre-activation ResNets."""
+    has_terms = all(term is not None and term.strides == (1,) for term in (spec.weight, spec.bias))
+    known = all(p.constants and p.axis in (None, 1) and p.dtype in BYTES for p in (spec.x.params, spec.y))
+    return (
+        has_terms
+        and known
+        and spec.finish.activation in (None, "relu")
+        and isinstance(spec.y.zero_point, int)
+    )
 
 
 def _is_staged_alike(spec: Quantize, conv: Conv) -> bool:
@@ -42,7 +60,9 @@ def _is_gate(spec: Mul, conv: Conv) -> bool:
 
 
 def _lies_alike(x: Operand, conv: Conv) -> bool:
-    return x.strides == conv.x.strides and x.alignment == VECTOR
+    """Whether the layer can load `x` as it would its own input. It may be a slice of a concatenation."""
+    step = pitch(x)
+    return step is not None and gcd(x.alignment, step) % conv.layers[0].alignment == 0
 
 
 def can_follow(spec: Any) -> bool:

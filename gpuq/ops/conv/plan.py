@@ -10,7 +10,7 @@ from gpuq.ops.conv.epilogue import epilogue_of
 from gpuq.ops.conv.kernel import Tensors
 from gpuq.ops.conv.layer import Layer
 from gpuq.ops.conv.stage import Stage
-from gpuq.ops.conv.staging import gate_of, staged_input
+from gpuq.ops.conv.staging import affine_of, gate_of, staged_input
 from gpuq.ops.shared.pixels import as_pixel_rows, pixel_rows_output
 from gpuq.runtime.plan import Builder
 
@@ -19,7 +19,7 @@ def add_stages(stages: Sequence[Stage], layers: Sequence[Layer], out: Operand, b
     """One launch for each of `layers`, which are a transposed convolution's phases, or else one."""
     first, reads_floats = stages[0], kernel_for(layers[0], builder.configs[0], builder.gpu).reads_floats
     x = first.conv.as_image(first.conv.x) if reads_floats else staged_input(first, layers[0], builder)
-    gate = gate_of(first, builder)
+    gate, affine = gate_of(first, builder), affine_of(first, builder)
     residuals = [
         None
         if stage.shortcut
@@ -40,7 +40,8 @@ def add_stages(stages: Sequence[Stage], layers: Sequence[Layer], out: Operand, b
                 _tensors(*each, builder) for each in zip(stages, (layer, *layer.links), outs, residuals)
             )
             kernel_for(layer, config, builder.gpu).launch(
-                replace(head, x=x, gate=gate, links=tuple(links), pool=pool, pooled=pooled), builder
+                replace(head, x=x, gate=gate, affine=affine, links=tuple(links), pool=pool, pooled=pooled),
+                builder,
             )
 
 

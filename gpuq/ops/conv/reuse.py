@@ -33,7 +33,7 @@ class ReusingGemm(Gemm):
         yield "this kernel runs plain 2-D layers", len(s.kernel) == 2 and not s.spread and layer.phase is None
         yield (
             "this kernel runs no chain, gate or shortcut",
-            not (layer.links or layer.gated or layer.shortcut),
+            not (layer.links or layer.gated or layer.affine or layer.shortcut),
         )
         yield "this kernel needs weights without a zero point", not layer.weight_zero_points
         yield "this kernel is neither split nor persistent", config.split_k == 1 and not config.persistent

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from gpuq.core.op import Op
 from gpuq.core.operand import Operand
+from gpuq.ops.affine import Affine
 from gpuq.ops.binary import Add, Mul
 from gpuq.ops.conv.layer import Layer, PoolWindows
 from gpuq.ops.lookup import Lookup
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from gpuq.ops.conv.spec import Weighted
 
 # Thread instructions for each output, counted in the machine code for sm90.
-_FOLLOWER_INSTRUCTIONS = {"lookup": 5, "onnx": 9, "xnnpack": 10, "tflite": 45}
+_FOLLOWER_INSTRUCTIONS = {"lookup": 5, "onnx": 9, "xnnpack": 10, "tflite": 30}
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Stage:
     out: (
         Operand | None
     )  # None if only the next stage or the pool reads the result, or if it is the call's own
-    before: Op | None = None  # an image's quantize or tables, or squeeze-excite's multiply
+    before: Op | None = None  # an image's quantize or tables, an affine, or squeeze-excite's multiply
     shortcut: "Weighted | None" = None  # the 1x1 layer that gives `residual`
     after: Add | Lookup | None = None
     pool: Pool | None = None  # it gives the call's result
@@ -47,18 +48,27 @@ class Stage:
 
     def layer(self, stored: bool) -> Layer:
         (layer,) = self.conv.layers
-        kind = self.after.numerics if isinstance(self.after, Add) else self.follower
         return replace(
             layer,
             has_residual=self.residual is not None and self.shortcut is None,
-            instructions=layer.instructions + _FOLLOWER_INSTRUCTIONS.get(kind or "", 0),
-            follower=kind,
+            instructions=layer.instructions + follower_instructions(self.after),
+            follower=_kind(self.after),
             gated=isinstance(self.before, Mul),
+            affine=isinstance(self.before, Affine),
             shortcut=self.shortcut.layers[0] if self.shortcut else None,
             pool=self.pool and ("max" if isinstance(self.pool, MaxPool) else "mean"),
             windows=_windows(self.pool) if isinstance(self.pool, MaxPool) else None,
             stored=stored,
         )
+
+
+def follower_instructions(op: Op | None) -> int:
+    """For each output, in an epilogue or alone. 0 for an op that is no follower."""
+    return _FOLLOWER_INSTRUCTIONS.get(_kind(op) or "", 0)
+
+
+def _kind(op: Op | None) -> str | None:
+    return op.numerics if isinstance(op, Add) else "lookup" if isinstance(op, Lookup) else None
 
 
 def _windows(pool: MaxPool) -> PoolWindows:

@@ -10,15 +10,16 @@ import torch
 
 from gpuq.core.operand import Operand
 from gpuq.kernels import formulas
-from gpuq.kernels.gate import Gate
+from gpuq.kernels.prologue import Gate, InputAffine
 from gpuq.kernels.space_to_depth import SpaceToDepth, space_to_depth
+from gpuq.ops.affine import Affine
 from gpuq.ops.binary import Mul
 from gpuq.ops.channel_lookup import ChannelLookup
 from gpuq.ops.conv.layer import Layer
 from gpuq.ops.conv.stage import Stage
 from gpuq.ops.conv.weights import channel_pitch
 from gpuq.ops.convert import Quantize
-from gpuq.ops.shared.elementwise import add_copy, add_elementwise, result
+from gpuq.ops.shared.elementwise import add_copy, add_elementwise, limits, result
 from gpuq.ops.shared.pixels import as_pixel_rows, row_pitch
 from gpuq.quant import RANGES
 from gpuq.runtime.launches import Const, Multiple, cdiv, index_type, launch, varies
@@ -31,11 +32,11 @@ _PIXELS_PER_THREAD = 16
 
 def staged_input(stage: Stage, layer: Layer, builder: Builder) -> Operand:
     spec = stage.conv
-    x = (
-        replace(_image_and_factors(stage.before)[0], params=spec.x.params)
-        if layer.gated
-        else spec.as_image(spec.x)
-    )
+    if isinstance(stage.before, Mul):
+        return replace(_image_and_factors(stage.before)[0], params=spec.x.params)
+    if isinstance(stage.before, Affine):
+        return stage.before.x
+    x = spec.as_image(spec.x)
     if layer.staging == "none":
         return x
     if layer.staging == "space_to_depth":
@@ -56,28 +57,41 @@ def staged_input(stage: Stage, layer: Layer, builder: Builder) -> Operand:
 def gate_of(stage: Stage, builder: Builder) -> Gate | None:
     if not isinstance(stage.before, Mul):
         return None
-    (x, factors), y, weight = _image_and_factors(stage.before), stage.before.y, stage.conv.weight
+    (x, factors), y = _image_and_factors(stage.before), stage.before.y
     (x_scales, x_zero_points), (scales, zero_points) = x.params.values(), factors.params.values()
-
-    def per_channel(values: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
-        # The last step of the last split ends before this.
-        padded = np.resize(values, 2 * channel_pitch(x.shape[1]))
-        device = builder.packed(weight).device
-        return builder.derive(
-            weight,
-            ("gate", dtype, values.tobytes()),
-            lambda: torch.tensor(padded, dtype=dtype, device=device),
-        )
 
     rows = as_pixel_rows(builder, factors)
     return Gate(
         rows,
         Multiple(row_pitch(rows)),
         prod(x.shape[2:]),
-        per_channel(x_zero_points, torch.int32),
-        per_channel(zero_points, torch.int32),
-        per_channel(x_scales * scales / y.values()[0], torch.float32),
+        _per_channel(stage, x_zero_points, builder),
+        _per_channel(stage, zero_points, builder),
+        _per_channel(stage, x_scales * scales / y.values()[0], builder),
         y.zero_point,
+    )
+
+
+def affine_of(stage: Stage, builder: Builder) -> tuple[InputAffine, formulas.Options] | None:
+    if not isinstance(affine := stage.before, Affine):
+        return None
+    y, scales = affine.y, affine.y.values()[0]
+    vectors = [
+        _per_channel(stage, values, builder) for values in (*affine.x.params.values(), scales, 1 / scales)
+    ]
+    arguments = InputAffine(*vectors, affine.weight, affine.bias, y.zero_point, *limits(y, affine.finish)[:2])
+    return arguments, affine.formula_options(builder.gpu)
+
+
+def _per_channel(stage: Stage, values: np.ndarray, builder: Builder) -> torch.Tensor:
+    """One float32 or int32 for each of the layer's inputs. The last step of the last split ends within it."""
+    weight, dtype = stage.conv.weight, torch.float32 if values.dtype.kind == "f" else torch.int32
+    padded = np.resize(values, 2 * channel_pitch(stage.conv.x.shape[1]))
+    device = builder.packed(weight).device
+    return builder.derive(
+        weight,
+        ("prologue", dtype, values.tobytes()),
+        lambda: torch.tensor(padded, dtype=dtype, device=device),
     )
 
 

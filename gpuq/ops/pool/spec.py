@@ -9,7 +9,8 @@ import triton.language as tl
 from gpuq.core import checks, window
 from gpuq.core.op import Op, Resizable
 from gpuq.core.operand import VECTOR, Operand, Params, dense_strides
-from gpuq.kernels.pool import Parameters, Pooling, pool_images, pool_windows
+from gpuq.kernels.pool import Parameters, Pooling, Strip, pool_images, pool_windows
+from gpuq.kernels.window import Slide
 from gpuq.ops.shared import as_uint8
 from gpuq.ops.shared.pixels import as_pixel_rows, channel_block, pixel_rows_output, row_pitch, slide
 from gpuq.quant import RANGES
@@ -23,6 +24,8 @@ from gpuq.runtime.plan import Builder
 _TILE = 128 * VECTOR
 # Windows of up to 3x3 are unrolled, so that all their loads are in flight at once.
 _UNROLLED_TAPS = 9
+# A thread takes this many outputs, if the window's rows and the taps in each are no more than 5.
+_STRIP, _UNROLLED_SIDE = 4, 5
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class Pool(Op):
             block_n,
             index_type(x, out),
             tl.float32 if self.formula == "float" else tl.int64 if 510 * taps >= 2**31 else tl.int32,
+            y.is_moderate and self.x.params.is_moderate,
         )
         return {"out": out, "params": params, "P": pooling}
 
@@ -85,21 +89,33 @@ class Pool(Op):
             if self.averages_images:
                 builder.add(launch(pool_images, [batch * cdiv(channels, block_n)], x=x, count=taps, **shared))
                 return
-            pixels = batch * prod(out_size)
+            strip, sliding = self._strip(slide(largest, in_size, out_size))
+            strips = batch * cdiv(out_size[0], strip.outputs) * prod(out_size[1:])
             builder.add(
                 launch(
                     pool_windows,
-                    [cdiv(pixels, block_m) * cdiv(channels, block_n)],
+                    [cdiv(strips, block_m) * cdiv(channels, block_n)],
                     x=x,
-                    pixels=pixels,
+                    strips=strips,
                     in_size=in_size,
                     out_size=out_size,
                     counted=self.counted,
-                    S=slide(largest, in_size, out_size),
-                    UNROLL=taps if taps <= _UNROLLED_TAPS else 1,
+                    S=sliding,
+                    T=strip,
                     **shared,
                 )
             )
+
+    def _strip(self, s: Slide) -> tuple[Strip, Slide]:
+        rows, across = s.kernel[0], s.taps // s.kernel[0]
+        is_small = max(rows, across) <= _UNROLLED_SIDE and s.stride[0] <= rows
+        if not is_small or self.counted is None or s.dilation[0] > 1:
+            return Strip(1, 1, s.taps if s.taps <= _UNROLLED_TAPS else 1), s
+        # The last strips reach past the image.
+        row = s._replace(kernel=(1, *s.kernel[1:]), taps=across, padded=(True, *s.padded[1:]))
+        # An average's parameters for each channel leave no registers for all the loads at once.
+        is_crowded = self.y is not None and (self.x.params.axis, self.y.axis) != (None, None)
+        return Strip(_STRIP, rows, across if s.taps <= _UNROLLED_TAPS and not is_crowded else 1), row
 
     def resizable(self) -> dict[int, Resizable]:
         if self.counted is None:

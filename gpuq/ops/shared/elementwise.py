@@ -98,7 +98,8 @@ def _add_launch(builder: Builder, formula: Any, options: Hashable, jobs: list[li
     rank = len(axes)
     transposed = rank > 1 and _is_unit_for_an_input(axes[-2], axes[-1])
     columns = TILE if rank == 1 else _columns(widths, transposed)
-    rows = TILE // columns
+    # An affine's division for each column needs more rows to make up for it.
+    rows = TILE // columns * (2 if rank == 2 and formula is formulas.affine else 1)
     if rank > 2:  # the rows are not the batch, so their count may shape the kernel
         rows = min(rows, max(power_of_two(max(size for size, *_ in axes[-2])), 128 // columns))
     ragged = rank == 1 and any(width % VECTOR for width in widths)

@@ -1,10 +1,11 @@
-"""Squeeze-excite's multiply, done as the next 1x1 layer loads its input."""
+"""What a 1x1 layer can do to its input as it loads it: squeeze-excite's multiply, or an affine."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from gpuq.kernels import formulas
 from gpuq.kernels.arithmetic import centered
 from gpuq.kernels.rounding import add_bytes, low_byte, packed_int8
 
@@ -18,6 +19,32 @@ class Gate(NamedTuple):
     factor_zero_points: tl.tensor
     multipliers: tl.tensor
     y_zero_point: tl.tensor
+
+
+class InputAffine(NamedTuple):
+    # For each channel. The first four are padded to whole steps.
+    x_scales: tl.tensor
+    x_zero_points: tl.tensor
+    y_scales: tl.tensor
+    reciprocals: tl.tensor
+    weight: tl.tensor
+    bias: tl.tensor
+    y_zero_point: tl.tensor
+    low: tl.tensor
+    high: tl.tensor
+
+
+@triton.jit
+def with_affine(
+    x: tl.tensor, a: InputAffine, channel: tl.tensor, CHANNELS: tl.constexpr, OPTIONS: tl.constexpr
+) -> tl.tensor:
+    weight, bias = (
+        tl.load(a.weight + channel, channel < CHANNELS),
+        tl.load(a.bias + channel, channel < CHANNELS),
+    )
+    values = (x, tl.load(a.x_scales + channel), tl.load(a.x_zero_points + channel), weight, bias)
+    y = (tl.load(a.y_scales + channel), a.y_zero_point, a.low, a.high, tl.zeros((), tl.float32))
+    return formulas.affine_by(values + y, tl.load(a.reciprocals + channel), OPTIONS)
 
 
 @triton.jit
