@@ -13,10 +13,11 @@ from gpuq.graph.passes.norms import name_layer_norms
 from gpuq.graph.passes.reshapes import name_reshaped_ops
 from gpuq.graph.passes.rewrite import Rewriter, rewrite
 from gpuq.graph.passes.simplify import simplify
+from gpuq.graph.passes.terms import name_gelus
 
 
 def prepare(graph: Graph) -> Graph:
-    graph = name_layer_norms(simplify(graph))
+    graph = name_layer_norms(name_gelus(simplify(graph)))
     values = infer(graph)
     graph = name_reshaped_ops(graph, values)
     fixed = FixedChannels(graph, values)

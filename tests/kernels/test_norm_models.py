@@ -140,3 +140,22 @@ def test_a_group_norm_as_pytorch_exports_it(tmp_path, is_quantized):
         assert ops(model) == ["conv", "group_norm", "conv"]
         assert (model(x) - expected).norm() < 0.03 * expected.norm()
     assert "group_norm" in [node.op for node, _ in model.walk(x)]
+
+
+@pytest.mark.parametrize("spelling", ["one op", "half last", "half first", "no gelu"])
+def test_a_float_onnx_files_gelu_joins_its_layer(tmp_path, spelling):
+    from tests.importers.onnx.runtime import Model, real
+
+    m = Model()
+    y = m("Conv", m.input(real(8, 4, 5, 6)), real(16, 4, 1, 1))
+    gate = m("Add", m("Erf", m("Div", y, 2**0.5)), 1.0)
+    y = {
+        "one op": m("Gelu", y),
+        "half last": m("Mul", m("Mul", y, gate), 0.5),
+        "half first": m("Mul", gate, m("Mul", y, 0.5)),
+        "no gelu": m("Mul", m("Mul", y, gate), 0.4),
+    }[spelling]
+    source, x = load(m, m("Conv", y, real(2, 16, 1, 1)), tmp_path)
+    model = quantized(source, x)
+    assert (ops(model) == ["conv", "conv"]) == (spelling != "no gelu")
+    assert error(model, source, x) < 0.04

@@ -126,6 +126,43 @@ def _gate(x: str, name: str, constants: Constants) -> tuple[str, float] | None:
     return None
 
 
+def name_gelus(graph: Graph) -> Graph:
+    """ONNX's exact GELU, as one op or spelled with erf, becomes the activation that a layer can take."""
+    constants = Constants(graph)
+
+    def is_gelu(x: Line, gate: Line, gain: float) -> bool:
+        erf = constants.producers.get(gate.source)
+        if erf is None or erf.function != "erf" or x.offset or gate.offset != gate.gain:
+            return False
+        inner = _line_back(erf.x, x.source, constants)
+        factors = (inner.gain * math.sqrt(2), 2 * gain * x.gain * gate.gain)
+        return (inner.source, inner.offset) == (x.source, 0) and all(abs(f - 1) < 1e-6 for f in factors)
+
+    def source(node: Node) -> str | None:
+        if node.function == "gelu":
+            return node.x if node.options.get("kwargs") == {"approximate": "none"} else None
+        outer = _line_back(node.name, "", constants) if node.op == "mul" else None
+        product = outer and constants.producers.get(outer.source)
+        if (
+            not (outer and product and product.op == "mul")
+            or outer.offset
+            or product.options.get("activation")
+        ):
+            return None
+        for first, second in (product.reads, product.reads[::-1]):
+            gate = _line_back(second, "", constants)
+            for x in (Line(first), as_line(constants.producers.get(first), constants)):
+                if x and is_gelu(x, gate, outer.gain):
+                    return x.source
+        return None
+
+    def rule(rewriter: Rewriter, node: Node) -> Node | None:
+        x = source(node)
+        return Node("affine", node.name, (x,), {"activation": "gelu"}) if x else None
+
+    return rewrite(graph, rule)
+
+
 def _line_back(name: str, stop: str, constants: Constants) -> Line:
     """The value as a line of the earliest one before it, going no further back than `stop`."""
     line = Line(name)

@@ -313,6 +313,15 @@ class TestWeights:
         model = case.check(compare, y, *[spread] * (not joined))
         assert ({node.op for node in model.graph.nodes} == {"permute", "conv"}) == joined
 
+    @pytest.mark.parametrize(("op", "channels"), [("DepthToSpace", 6), ("SpaceToDepth", 96)])
+    def test_a_convolution_writes_a_shuffle_in_place(self, compare, dtype, op, channels):
+        case, name = Case(dtype), "DEPTH_TO_SPACE" if channels == 6 else "SPACE_TO_DEPTH"
+        y = conv(case.file, case.draw, case.x, (4, 24))
+        y = case.file.op(name, [y], case.file.kinds[y], op, blockSize=2)
+        model = case.check(compare, conv(case.file, case.draw, y, (channels, 16)))
+        (shuffle,) = [node.name for node in model.graph.nodes if "shuffle" in node.op]
+        assert [len(step.layers) for step in model.traffic().steps if shuffle in step.layers] == [2]
+
     def test_a_dead_channel_may_have_a_scale_of_zero(self, compare, dtype):
         case = Case(dtype)
         y = conv(case.file, case.draw, case.x, (4, 3))
