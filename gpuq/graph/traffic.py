@@ -107,6 +107,7 @@ def count_traffic(source: Graph, runner: ModelRunner, shapes: Sequence[Sequence[
 
     steps = [StepTraffic(("input",), "input", 1, size, 0) for size in entering.sizes]
     uncharged = dict(in_fp16)  # a layer of several steps is compared once
+    names: tuple[str, ...]
     for step in executor.trace.steps:
         if isinstance(step, TorchStep):
             names, launches, size = (step.name,), len(step.passes), sum(step.passes)

@@ -66,7 +66,7 @@ def epilogue_of(
         stage.comes_first,
         varies(spec.slope),
         spec.dtype.is_floating_point,
-        shuffle=stage.shuffle and Shuffle(stage.shuffle.factor, stage.shuffle.enlarges),
+        shuffle=Shuffle(stage.shuffle.factor, stage.shuffle.enlarges) if stage.shuffle else None,
     )
     folded = _folded(spec, layer, builder)
     args = EpilogueArgs(
