@@ -118,8 +118,9 @@ def _consume(
     wait_for_inputs()  # the first warps have, but no barrier is said to pass that on
     first_round, first_channel = start_of(T, E.channels)
     first_channel = pinned(first_channel // T.block_n) * T.block_n  # still a known multiple, for wide stores
-    member: gl.constexpr = GROUP if T.together == 2 else 0
-    index = gl.to_tensor(GROUP - member)
+    # As tensors, so that Triton's front end builds what follows only once. They still fold to constants.
+    group, member = gl.to_tensor(GROUP), gl.to_tensor(GROUP if T.together == 2 else 0)
+    index = group - member
     while first_round + index * work.walkers < work.rounds:
         tile = corners((first_round + index * work.walkers) * T.together + member, work, T)
         sums = ()
@@ -144,9 +145,9 @@ def _consume(
         for part in gl.static_range(T.block_n // PART):
             rounded = finish_part(strips, part, head.epilogue, pixels, first_channel, E)
             if C is not None:
-                keep(rounded, part, links, GROUP, C)
+                keep(rounded, gl.to_tensor(part), links, group, C)
         if C is not None:
-            run_links(link_args, links, pixels, first_channel, index, GROUP, C)
+            run_links(link_args, links, pixels, first_channel, index, group, C)
         index += 2 // T.together
 
 
@@ -178,7 +179,7 @@ def _step(
     stages: Stages,
     use: gl.tensor,
     step: gl.tensor,
-    MEMBER: gl.constexpr,
+    member: gl.tensor,
     T: gl.constexpr,
     S: gl.constexpr,
 ) -> gl.tuple:
@@ -189,7 +190,7 @@ def _step(
         for which in gl.static_range(len(sums)):
             strip = which % T.strips
             row = strip if T.taps == 1 else strip * S.stride[0] + tap * S.dilation[0]
-            inputs = stages.inputs.index((slot * T.together + MEMBER) * T.inputs + row)
+            inputs = stages.inputs.index((slot * T.together + member) * T.inputs + row)
             right = weights if which < T.strips else stages.ones.permute((1, 0))
             added = added + (warpgroup_mma(inputs, right, sums[which], is_async=True),)
         sums = added

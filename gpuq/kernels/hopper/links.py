@@ -129,12 +129,10 @@ def _load_shortcut(
 
 
 @gluon.jit
-def keep(
-    rounded: gl.tuple, INDEX: gl.constexpr, stages: LinkStages, GROUP: gl.constexpr, C: gl.constexpr
-) -> None:
+def keep(rounded: gl.tuple, part: gl.tensor, stages: LinkStages, group: gl.tensor, C: gl.constexpr) -> None:
     """One part of the first layer's strips."""
     for strip in gl.static_range(len(rounded)):
-        stages.tiles.index((GROUP * len(rounded) + strip) * C.parts + INDEX).store(signed(rounded[strip]))
+        stages.tiles.index((group * len(rounded) + strip) * C.parts + part).store(signed(rounded[strip]))
 
 
 @gluon.jit
@@ -144,7 +142,7 @@ def run_links(
     pixels: gl.tuple,
     zero: gl.tensor,
     index: gl.tensor,
-    GROUP: gl.constexpr,
+    group: gl.tensor,
     C: gl.constexpr,
 ) -> None:
     """`zero` is the first channel, which the compiler must not take for a constant."""
@@ -161,12 +159,12 @@ def run_links(
         slot, added = wait_until_full(stages.ring, use), ()
         for strip in gl.static_range(strips):
             own = (pinned(pixels[strip][0]), pixels[strip][1])
-            rounded = _wide_part(args, stages, own, zero + chunk, slot, GROUP * strips + strip, C)
+            rounded = _wide_part(args, stages, own, zero + chunk, slot, group * strips + strip, C)
             if streams and strip == 0:  # that waited for all products of the part before
                 give_back(stages.ring, use - 1, chunk > 0)
             if C.narrow_columns > 0:
                 inputs, weights = (
-                    stages.chunks.index(GROUP),
+                    stages.chunks.index(group),
                     stages.narrow_weights.index(slot).permute((1, 0)),
                 )
                 inputs.store(signed(rounded))
@@ -199,21 +197,21 @@ def _wide_part(
     pixels: gl.tuple,
     part: gl.tensor,
     slot: gl.tensor,
-    STRIP: gl.constexpr,
+    strip: gl.tensor,
     C: gl.constexpr,
 ) -> gl.tensor:
     weights, first = slot * (C.parts + C.shortcut_parts), part * PART
     if C.shortcut_parts > 0:
         start = staged_offsets(stages.shortcut_constants, part)
         other = _product(
-            start, stages.shortcut_inputs, STRIP, stages.weights, weights + C.parts, C.shortcut_parts
+            start, stages.shortcut_inputs, strip, stages.weights, weights + C.parts, C.shortcut_parts
         )
         constants = staged_constants(stages.shortcut_constants, part, args.shortcut, C.shortcut)
         residual = finish(other, 0, constants, args.shortcut, pixels, first, C.shortcut)
     else:
         residual = residual_of(args.wide, pixels, first, C.wide)
     sums = _product(
-        staged_offsets(stages.constants, part), stages.tiles, STRIP, stages.weights, weights, C.parts
+        staged_offsets(stages.constants, part), stages.tiles, strip, stages.weights, weights, C.parts
     )
     return finish(
         sums,
@@ -230,12 +228,12 @@ def _wide_part(
 def _product(
     sums: gl.tensor,
     inputs: gl.shared_memory_descriptor,
-    STRIP: gl.constexpr,
+    strip: gl.tensor,
     weights: gl.shared_memory_descriptor,
     first_block: gl.tensor,
     PARTS: gl.constexpr,
 ) -> gl.tensor:
     for part in gl.static_range(PARTS):
         right = weights.index(first_block + part).permute((1, 0))
-        sums = warpgroup_mma(inputs.index(STRIP * PARTS + part), right, sums, is_async=True)
+        sums = warpgroup_mma(inputs.index(strip * PARTS + part), right, sums, is_async=True)
     return to_parts(warpgroup_mma_wait(0, deps=(sums,)))[0]
