@@ -37,8 +37,8 @@ def export_onnx(model: Model, path: str | os.PathLike[str]) -> dict[str, str]:
     contents, inexact = serialize(model)
     with replacing(path) as draft:
         draft.write_bytes(contents)
-    if sizes := [other.inputs[0].shape[0] for other in model.graph.other_paths]:
-        message = f"{path.name!r} refuses batches of {sizes}, for which the source's code takes another path"
+    if shapes := [other.inputs[0].shape for other in model.graph.other_paths]:
+        message = f"{path.name!r} refuses the shapes {shapes}, for which the source's code takes another path"
         warnings.warn(message, stacklevel=2)
     found = {name: reason for name, reason in inexact.items() if reason != FLOAT_ROUNDING}
     if found and model.metadata.get(TARGET) != "tensorrt":

@@ -134,7 +134,7 @@ class Graph:
     At `verified_shapes` a guard fails, but the graph gave the source model's results all the same.
     Calibration adds to that list, so the graphs that passes make share it.
 
-    `other_paths` are whole graphs for the batch sizes at which the source's code does something else.
+    `other_paths` are whole graphs for the sizes at which the source's code does something else.
     """
 
     inputs: list[Input] = field(default_factory=list)

@@ -81,7 +81,7 @@ class Model(Module):
 
     def takes(self, *inputs: torch.Tensor) -> bool:
         """Whether these inputs have types and shapes that the model is right for."""
-        return self._runner.interface.takes(inputs)
+        return self._runner.takes(inputs)
 
     def walk(self, *inputs: torch.Tensor) -> Iterator[tuple[Node, Any]]:
         """Run node by node, and after each step yield its node and result, as they are stored."""

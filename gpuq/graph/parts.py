@@ -6,7 +6,7 @@ what it is, with its float layers, and only some of its methods are replaced.
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple
@@ -58,6 +58,22 @@ class Form:
         return pytree.tree_unflatten(leaves, self.structure)
 
 
+class Setting(NamedTuple):
+    """A plain attribute that a part's code read as it was traced, such as a temperature."""
+
+    module: nn.Module
+    name: str
+    value: Any
+
+    def holds(self) -> bool:
+        now = getattr(self.module, self.name, None)
+        return _is_plain(now) and now == self.value
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, (tuple, list)) else isinstance(value, _CONSTANTS)
+
+
 @dataclass(frozen=True)
 class Part:
     """An interceptor. `model` takes the tensors in (args, kwargs), and returns those in the result."""
@@ -66,19 +82,22 @@ class Part:
     model: Model
     arguments: Form
     result: Form
+    settings: list[Setting] = field(default_factory=list)
 
     def __call__(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         form, tensors = Form.split((args, kwargs))
-        if not all(x.numel() for x in tensors):  # as when a detector finds no boxes
-            return original(*args, **kwargs)
-        if form == self.arguments and self.model.takes(*tensors):
-            return self.result.fill(self.model(*tensors))
-        # Sizes and arguments come from the model's own code, so the caller could not avoid an error.
-        message = (
-            f"gpuq runs {str(self.site)!r} in float for arguments or sizes that its trace does not cover"
-        )
-        warnings.warn(message, stacklevel=1)
-        return original(*args, **kwargs)
+        changed = [setting for setting in self.settings if not setting.holds()]
+        if all(x.numel() for x in tensors):  # not when a detector finds no boxes
+            if not changed and form == self.arguments and self.model.takes(*tensors):
+                return self.result.fill(self.model(*tensors))
+            # Sizes and arguments come from the model's own code, so the caller could not avoid an error.
+            cause = f"a value of {changed[0].name!r}" if changed else "arguments or sizes"
+            message = f"gpuq runs {str(self.site)!r} in float for {cause} that its trace does not cover"
+            warnings.warn(message, stacklevel=1)
+        result = original(*args, **kwargs)
+        # What the float code changes by itself is a cache.
+        self.settings[:] = [setting for setting in self.settings if setting in changed or setting.holds()]
+        return result
 
 
 class _Patch:

@@ -71,6 +71,9 @@ class ModelRunner:
         for other, earlier in zip(self._others, previous._others):
             other.replace(earlier)
 
+    def takes(self, inputs: Sequence[torch.Tensor]) -> bool:
+        return any(path.interface.takes(inputs) for path in (self, *self._others))
+
     def enter(
         self, inputs: Sequence[Any], named: dict[str, Any]
     ) -> tuple["ModelRunner", list[Any], torch.dtype | None]:

@@ -96,6 +96,8 @@ class Comparison:
         yield Text("\n".join([f"Compared on {self.inputs} inputs. {meaning}", *map(printable, self.notes)]))
 
     def _output_row(self, name: str, output: Difference) -> tuple[Any, ...]:
+        if output.other_shapes and not output.values:
+            return name, "unknown", "", "", output.other_shapes
         agreement = ""
         if output.answers:  # the pixels of one image are not independent, so they get no interval
             share = Share(output.agreeing, output.answers)

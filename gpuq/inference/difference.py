@@ -18,9 +18,8 @@ class Difference:
     agreeing: int = 0  # of the `answers`, which are classes or whole numbers
     answers: int = 0
     clipped_values: int = 0
-    other_shapes: int = (
-        0  # results that could not be compared, as when a detector finds another number of boxes
-    )
+    # Results that could not be compared, as when a detector finds another number of boxes.
+    other_shapes: int = 0
 
     @staticmethod
     def of(errors: torch.Tensor, expected: torch.Tensor) -> "Difference":
@@ -50,6 +49,8 @@ class Difference:
     @property
     def error(self) -> float:
         """The root mean square error, as a share of the reference's standard deviation."""
+        if self.other_shapes and not self.values:
+            return inf
         return self.relative(sqrt(self.squared_error / max(self.values, 1)))
 
     @property

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -29,9 +29,9 @@ from gpuq.quantizer.batches import Batch, Data, check_numbers
 from gpuq.quantizer.build import build
 from gpuq.quantizer.calibration import Calibration, Trial
 from gpuq.quantizer.fallback import Fallback
-from gpuq.quantizer.outliers import with_outliers
+from gpuq.quantizer.outliers import warn_of_silence, with_outliers
 from gpuq.quantizer.parts.api import quantize_parts
-from gpuq.quantizer.paths import Paths, batches_for
+from gpuq.quantizer.paths import Path, Paths
 from gpuq.quantizer.plan import default_plan
 from gpuq.quantizer.prepare import prepare
 from gpuq.quantizer.report import Report
@@ -67,13 +67,13 @@ def quantize_model(
     keep_float = [keep_float] if isinstance(keep_float, str) else list(keep_float)
     if kinds := [type(name).__name__ for name in keep_float if not isinstance(name, str)]:
         raise TypeError(f"keep_float must hold names, as in named_modules(), got {kinds[0]}")
-    with torch.inference_mode(False), torch.no_grad(), true_float32():
+    with torch.inference_mode(False), torch.no_grad(), true_float32(), ExitStack() as files:
         data = Data(calibration, model, "calibration")
         with terminal.progress(progress) as bars:
             reading = bars.add_task("Reading the model", total=None)
             failure = None
             try:
-                graph, batches, others = _read(model, data)
+                graph, batches, others = _read(model, data, files)
             except (TypeError, ValueError) as error:
                 if isinstance(model, Model) or isinstance(error, StateError) or runtime is not GPUQ:
                     raise
@@ -104,7 +104,7 @@ def quantize_model(
         return result.to(device)
 
 
-def _read(model: torch.nn.Module, data: Data) -> tuple[Graph, Iterable[Any], list[pytorch.Trace]]:
+def _read(model: torch.nn.Module, data: Data, files: ExitStack) -> tuple[Graph, Iterable[Any], list[Path]]:
     """The graph of the whole model, the batches of its inputs, and the other paths that those turn up."""
     named = data.batches()
     if (example := next(named, None)) is None:
@@ -113,7 +113,7 @@ def _read(model: torch.nn.Module, data: Data) -> tuple[Graph, Iterable[Any], lis
     if isinstance(model, Model):
         return model.graph, chain([first], rest), []
     model = taking(model, list(example))
-    paths = Paths(model, first)
+    paths = Paths(model, first, files)
     check_numbers(model, data.signature.bind(*data.first), first)
     return paths.main.graph, chain([first], paths.admit(rest)), paths.others
 
@@ -146,7 +146,7 @@ def _quantize(
     check: bool,
     device: torch.device,
     bars: Progress,
-    others: Sequence[pytorch.Trace] = (),
+    others: Sequence[Path] = (),
 ) -> Model:
     graph = before_quantizing(graph, target)
     requested = _named_layers(graph, keep)
@@ -158,18 +158,19 @@ def _quantize(
         first = calibration.attempt(plan)
         checked = Fallback(first).run() if check else first
         trial, left_out = with_outliers(checked)
+        warn_of_silence(trial)
         errors = _by_layer(trial) if check else {}
         paths: list[Any] = [
             _quantize_part(
-                target, keep, check, device, bars, other.graph, batches_for(other, calibration.data())
+                target, keep, check, device, bars, other.trace.graph, other.batches(calibration.data())
             )
             for other in others
         ]
     result = after_quantizing(build(trial.simulation, trial.plan), target)
-    sizes = tuple(len(other.example[0]) for other in others)
+    shapes = tuple(tuple(other.trace.example[0].shape) for other in others)
     part_errors = {str(part): error for part, error in trial.errors.items()}
-    for size, path in zip(sizes, paths):
-        part_errors |= {f"{part} in a batch of {size}": e for part, e in path.report.part_errors.items()}
+    for shape, path in zip(shapes, paths):
+        part_errors |= {f"{part} at the shape {shape}": e for part, e in path.report.part_errors.items()}
     return _with_report(
         replace(result, other_paths=tuple(path.graph for path in paths)),
         errors=errors,
@@ -177,7 +178,7 @@ def _quantize(
         inputs=calibration.sample.seen,
         outliers=left_out,
         part_errors=part_errors,
-        other_batches=sizes,
+        other_shapes=shapes,
         first_error=None if checked is first else first.error,
         fallback_layers=tuple(name for name in trial.plan.floats if name not in plan.floats),
     )

@@ -69,6 +69,9 @@ class Signature:
             name, value = self.positional[index], values[index]
             if value is None:
                 continue
+            if isinstance(value, bool) and isinstance(self.defaults.get(name), bool):
+                bound |= {} if value == self.defaults[name] else {name: value}
+                continue
             if name not in self.optional or not (isinstance(value, ARRAYS) or is_number(value)):
                 break
             is_sure = self.defaults[name] is None and isinstance(value, ARRAYS)

@@ -89,7 +89,7 @@ class Calibration:
             )
         for chunk, weight in self._bars.track(self._spool, description="Checking") if self._spool else ():
             errors.add(self.metric.reference(chunk), simulation.run([chunk], names)[0], weight)
-        return Trial(self, plan, simulation, errors.by_part(), errors.worst_chunks)
+        return Trial(self, plan, simulation, errors.by_part(), errors.worst_chunks, errors.in_silence())
 
     def data(self) -> Iterator[Batch]:
         """All that was kept of it."""
@@ -120,6 +120,7 @@ class Trial:
     simulation: Simulation
     errors: dict[Part, float]
     worst_chunks: dict[Part, Batch]
+    error_in_silence: float
 
     @property
     def worst_part(self) -> Part:

@@ -18,6 +18,7 @@ from gpuq.graph.evaluate import apply, walk
 from gpuq.graph.ir import Graph, Node
 from gpuq.quantizer.batches import Batch
 from gpuq.quantizer.head import Head
+from gpuq.quantizer.sample import is_rare
 from gpuq.quantizer.statistics import Statistics
 
 Tensor = torch.Tensor
@@ -168,6 +169,13 @@ class Metric:
             bounds[name] = _Loudness(blank, quiet if quiet * _QUIET**2 < live.mean() else 0.0, usual)
         return bounds
 
+    def is_silence(self, part: Part) -> bool:
+        """Whether these are a rare few inputs that are far quieter than usual, like pauses in speech."""
+        if part.axis != 0 or not part.level:
+            return False
+        (blank, _, usual), powers = self._loudness[part.name], self._input_powers[part.name]
+        return is_rare(sum(blank < power <= usual / _SMALL**2 for power in powers), len(powers))
+
     def error_on(self, reference: Reference, actual: Mapping[str, Tensor]) -> float:
         """The error in one chunk, against the data's spread, or its own if that is larger."""
         errors = [0.0]
@@ -214,7 +222,13 @@ class Errors:
     def sizes(self) -> dict[Part, float]:
         rows = self._rows
         common = {part for part in self._sizes if not part.axis or rows[part] >= _COMMON * rows[part.name]}
-        return {part: size for part, size in self._sizes.items() if size and part in common}
+        judged = {part for part in common if not self.metric.is_silence(part)}
+        return {part: size for part, size in self._sizes.items() if size and part in judged}
+
+    def in_silence(self) -> float:
+        """The largest error in the parts that are not judged for that reason."""
+        sizes = {part: size for part, size in self._sizes.items() if size and self.metric.is_silence(part)}
+        return max((sqrt(self._squares[part] / size) for part, size in sizes.items()), default=0.0)
 
     def by_part(self) -> dict[Part, float]:
         """Each part's root-mean-square error, as a share of its standard deviation or its size."""

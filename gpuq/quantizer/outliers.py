@@ -1,10 +1,10 @@
-"""What becomes of the rare, very loud inputs that calibration has set aside. They may be real data."""
+"""What becomes of the rare inputs that are far louder or quieter than the rest. They may be real data."""
 
 import warnings
 from contextlib import suppress
 
 from gpuq.quantizer.calibration import Trial
-from gpuq.quantizer.fallback import TOLERATED_ERROR
+from gpuq.quantizer.fallback import RUINOUS_ERROR, TOLERATED_ERROR
 
 # An outlier may be corrupt after all, so it may raise the other inputs' error only to ResNet-34's level.
 _AFFORDABLE = 0.05
@@ -36,3 +36,13 @@ def with_outliers(trial: Trial) -> tuple[Trial, int]:
         stacklevel=4,
     )
     return trial, len(places)
+
+
+def warn_of_silence(trial: Trial) -> None:
+    if trial.error_in_silence > RUINOUS_ERROR:
+        warnings.warn(
+            "a rare few calibration inputs are so much quieter than the rest that int8 cannot hold both. "
+            "They were taken for silence, and their results are close to 0 but otherwise wrong. If they "
+            "matter, bring the inputs to one level",
+            stacklevel=4,
+        )

@@ -40,7 +40,7 @@ class Report:
     first_error: float | None = None
     fallback_layers: tuple[str, ...] = ()
     traffic: Traffic | None = None
-    other_batches: tuple[int, ...] = ()  # the sizes that take another path through the model's code
+    other_shapes: tuple[tuple[int, ...], ...] = ()  # one for each other path through the model's code
 
     @property
     def int8_share(self) -> float:
@@ -80,6 +80,8 @@ class Report:
                 f"ranges, kept {len(kept)} layers and {self._share(kept):.1%} of the multiplies in float, "
                 f"and left {notes.count(ACCUMULATORS)} layers' results in float."
             )
+        for shape in self.other_shapes:
+            lines.append(f"The shape {shape} takes another path, which has its own copy of the layers.")
         if self.outliers:
             lines.append(f"Calibration inputs left out as outliers: {self.outliers} of {self.inputs}.")
         return "\n".join(lines)

@@ -26,8 +26,8 @@ _CHUNKS = 16
 _LOUD = 8
 # At this ratio they keep 2 bits.
 _ABSURD = 64
-# Loud inputs are real data if there is more than one, and more than this share. Among fewer than ten inputs,
-# one is no rarity.
+# Loud or quiet inputs count like any others if there is more than one, and more than this share. Among fewer
+# than ten inputs, one is no rarity.
 _RARE, _FEWEST_INPUTS = 0.02, 10
 # In a spike, at most this share of the values is over twice the usual peak.
 _SPIKE = 0.01
@@ -97,7 +97,7 @@ class Sample:
         """Loud inputs are corrupt only if they are rare, and are either a spike or absurdly large."""
         usual = _usual(self._peaks)
         loud = sum(_loudness(peaks, usual) > _LOUD for peaks in self._peaks)
-        if self.seen < _FEWEST_INPUTS or loud > max(1, _RARE * self.seen):
+        if not is_rare(loud, self.seen):
             return set()
         return {
             unit
@@ -137,6 +137,10 @@ class Sample:
     def _joined(self, parts: tuple[torch.Tensor, ...]) -> torch.Tensor:
         x = torch.cat([part.to(self.device) for part in parts]) if parts[1:] else parts[0].to(self.device)
         return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+
+
+def is_rare(count: int, inputs: int) -> bool:
+    return inputs >= _FEWEST_INPUTS and count <= max(1, _RARE * inputs)
 
 
 def _live_bytes(graph: Graph, values: dict[str, Any]) -> int:

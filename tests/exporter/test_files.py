@@ -52,7 +52,7 @@ def test_the_file_refuses_the_sizes_that_the_model_does(tmp_path):
 def test_the_file_holds_the_first_batchs_path(tmp_path):
     net = Net(lambda m, x: m.conv(x).mean((2, 3)).squeeze(), conv=block(3, 8))
     file = Exported(quantized(net, CALIBRATION.split(7), target="onnxruntime", check=False), tmp_path)
-    assert "refuses batches of [1]" in file.warnings[0]
+    assert "refuses the shapes [(1, 3, " in file.warnings[0]
     file.assert_exact(images(3, 3, 5, 5))
     with pytest.raises(Exception, match="the model takes only sizes for which"):
         file(images(1, 3, 5, 5))

@@ -159,14 +159,23 @@ def test_silence_is_no_wreck():
     assert quantized(filters(), data).report.error < 0.05
 
 
-def test_a_single_very_quiet_input_is_judged_alone():
+def test_a_few_very_quiet_inputs_are_judged_alone():
     model, data = filters(bias=False), torch.randn(60, 2, 40).to(DEVICE)
-    data[7] /= 20
+    data[7:10] /= 20
     result = quantized(model, data)
-    assert error(result, model, data[7:8]) < min(1.3 * result.report.error, 0.3)
-    data[7] /= 50
+    assert error(result, model, data[7:10]) < min(1.3 * result.report.error, 0.3)
+    data[7:10] /= 50
     with pytest.raises(ValueError, match="over 256 times quieter than usual"):
         quantized(model, data)
+
+
+def test_one_nearly_silent_input_does_not_stop_the_others():
+    model, data = filters(bias=False), torch.randn(24, 2, 40).to(DEVICE)
+    data[7] /= 1000
+    with pytest.warns(UserWarning, match="taken for silence"):
+        result = quantized(model, data)
+    assert result.report.int8_share == 1 and error(result, model, data) < 0.03
+    assert (result(data[7:8]) - model(data[7:8])).abs().max() < 0.03 * model(data).std()
 
 
 def test_labels_of_every_kind_are_left_out():

@@ -127,6 +127,11 @@ def test_results_whose_shapes_depend_on_the_data():
     assert result.outputs["output"].other_shapes == 1 and [c.input for c in result.most_changed] == [1]
 
 
+def test_no_result_of_the_same_shape_is_not_no_error():
+    result = compared(lambda x: x[x > 1], lambda x: x[x > 0], [torch.tensor([[1.0, 3]])])
+    assert result.error == inf and "unknown" in str(result) and "0.0%" not in str(result)
+
+
 def test_outputs_are_paired_by_name_or_else_by_position():
     @dataclass
     class Pair:

@@ -5,6 +5,7 @@ import io
 import pickle
 import threading
 from collections import OrderedDict
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -202,6 +203,87 @@ def test_an_attribute_that_cannot_be_copied_is_named():
     model.conv.runner = SimpleNamespace(lock=threading.Lock())
     with pytest.raises(TypeError, match=r"its attribute 'conv\.runner'.*set it to None"):
         quantized(model, images(2, 3, 6, 6))
+
+
+def locked(m, x):
+    with m.lock:
+        return m.conv(x)
+
+
+def test_a_lock_is_copied_as_a_new_one():
+    model, x = Net(locked, conv=block(3, 4)).eval(), images(2, 3, 6, 6)
+    model.lock = threading.Lock()
+    assert 0 < error(quantized(model, x), model, x) < 0.03
+
+
+class Yolo(Net):
+    """As in ultralytics, its first call leaves a predictor behind, which holds a float copy."""
+
+    __module__, predictor = "ultralytics.engine.model", None
+
+    def forward(self, x):
+        self.predictor = self.predictor or SimpleNamespace(
+            lock=threading.Lock(), conv=copy.deepcopy(self.conv)
+        )
+        return by_sign(self, self.predictor.conv(x))
+
+
+def test_a_yolo_that_has_predicted():
+    model, x = Yolo(None, conv=block(3, 4)).to(DEVICE).eval(), images(2, 3, 6, 6)
+    wanted, predictor = model(x), model.predictor
+    assert 0 < relative(quantized(model, x)(x), wanted) < 0.03 and model.predictor is predictor
+
+
+def normalized_if_possible(m, x):
+    y = m.conv(x)
+    with suppress(Exception):
+        return y / y.abs().max().item() if y.any() else y
+    return y
+
+
+def decoded_unless_exported(m, x):
+    return m.conv(x) if torch.compiler.is_compiling() else m.conv(x).sigmoid()
+
+
+@pytest.mark.parametrize("function", [normalized_if_possible, decoded_unless_exported])
+def test_code_that_acts_otherwise_in_a_trace_stays_in_pytorch(function):
+    model, x = Net(function, conv=block(3, 4)).eval(), images(4, 3, 6, 6)
+    result = quantized(model, x)
+    assert 0 < error(result, model, x) < 0.03 and "while it is traced" in result.report.left[""]
+
+
+class Tempered(nn.Module):
+    temperature = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.shape, self.note = block(3, 4), None, ""
+
+    def forward(self, x):
+        if self.shape != x.shape:
+            self.shape = x.shape
+        return self.conv(x) / self.temperature
+
+
+def test_a_part_follows_its_attributes():
+    model, x = Net(lambda m, x: by_sign(m, m.head(x)), head=Tempered()).eval(), images(4, 3, 6, 6)
+    result = copy.deepcopy(quantized(model, x))
+    int8 = result(x)
+    result.head.temperature = model.head.temperature = 4.0
+    with pytest.warns(UserWarning, match="runs 'head' in float for a value of 'temperature'"):
+        assert_same(result(x), model(x))
+    result.head.temperature, result.head.note = 1.0, "not read"
+    assert_same(result(x), int8)
+
+
+def test_a_flag_in_a_batch_is_an_argument():
+    class Flagged(Net):
+        def forward(self, x, soft=False):
+            return self.conv(x).softmax(1) if soft else self.conv(x)
+
+    model, x = Flagged(None, conv=block(3, 4)).eval(), images(4, 3, 6, 6)
+    assert 0 < relative(quantized(model, [(x, True)])(x, True), model(x, True)) < 0.03
+    assert [value.name for value in quantized(model, [(x, False)]).inputs] == ["x"]
 
 
 def leaves_features(m, x):

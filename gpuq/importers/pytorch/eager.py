@@ -1,6 +1,7 @@
 """Runs the source model itself, to find what a trace cannot show."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -17,6 +18,7 @@ from gpuq.precision import true_float32
 _TOLERANCE = 1e-3
 # A call counter is moved on by this, past any warm-up.
 _MANY_CALLS = 10**6
+_NEW_LOCK = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
 
 def device_of(model: torch.nn.Module) -> torch.device:
@@ -29,22 +31,29 @@ def private_copy(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def eval_copy(model: torch.nn.Module) -> torch.nn.Module:
-    # Hooks such as weight_norm leave computed tensors on a module, which deepcopy refuses.
-    computed = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
+    stand_ins = dict(_stand_ins(model))
     try:
-        model = copy.deepcopy(model, dict(computed))
+        model = copy.deepcopy(model, dict(stand_ins))
     except TypeError as error:
         raise TypeError(
-            f"model cannot be copied{_uncopyable(model, computed)}: {error}. If an earlier call left that "
+            f"model cannot be copied{_uncopyable(model, stand_ins)}: {error}. If an earlier call left that "
             "behind, set it to None, or load the model afresh"
         ) from None
     # An exported module has no modes, and raises when asked to change them.
     return model if isinstance(model, fx.GraphModule) and "eval" in vars(model) else model.eval()
+
+
+def _stand_ins(model: torch.nn.Module) -> Iterator[tuple[int, Any]]:
+    """What a copy gets for the attributes that deepcopy refuses, by their ids."""
+    for module in model.modules():
+        from_ultralytics = any(kind.__module__ == "ultralytics.engine.model" for kind in type(module).__mro__)
+        for name, value in vars(module).items():
+            if isinstance(value, torch.Tensor) and not value.is_leaf:  # from a hook such as weight_norm
+                yield id(value), value.detach().clone()
+            elif type(value) in _NEW_LOCK:
+                yield id(value), _NEW_LOCK[type(value)]()
+            elif from_ultralytics and name in ("predictor", "trainer"):  # float copies, which it makes anew
+                yield id(value), None
 
 
 def _uncopyable(model: torch.nn.Module, copies: dict[int, Any]) -> str:

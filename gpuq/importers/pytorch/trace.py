@@ -63,7 +63,7 @@ class Trace:
         )
         raise PathError(
             f"calibration has {guards.describe(self.graph, shapes)}, for which the model's code takes "
-            f"another path than for the first batch, {cause}. Quantize it once for each"
+            f"another path than for the first batch, {cause}"
         )
 
     def _run_briefly(self, model: torch.nn.Module) -> None:
@@ -85,7 +85,14 @@ class Trace:
                 return graph
             freest = freest or graph
         assert freest is not None
-        return freest  # even fixed sizes differ, so the cause is rounding, as at a tie in a top-k
+        # The exported program rounds as the model does. If it agrees, the cause is a tie, as in a top-k.
+        exported = eager.results(self._fixed_export.program.module(), self.example)
+        if not eager.agree(eager.stateless_results(self._model, self.example), exported):
+            raise TraceError(
+                "model gives other results while it is traced. Its code may catch the tracer's errors, or "
+                "ask whether it is being exported"
+            )
+        return freest
 
     def _candidates(self) -> Iterator[Graph]:
         """With all axes free, then all but the channels, then only the batch, and then none."""
@@ -107,13 +114,18 @@ class Trace:
         yield self._fixed
 
     @cached_property
+    def _fixed_export(self) -> Export:
+        return self._export(_shapes(self.example), lambda _: False)
+
+    @cached_property
     def _fixed(self) -> Graph:
-        return translate(self._export(_shapes(self.example), lambda _: False))
+        return translate(self._fixed_export)
 
     def _traced(self, shapes: guards.Shapes, is_free: Axes) -> Iterator[Graph]:
         """Trace at these shapes, and yield the graphs that also accept the example's shapes."""
         exports = [self._export(shapes, is_free)]
-        if (larger := _without_single_pixels(exports[0]) or _without_chance_matches(exports[0])) is not None:
+        remedies = (_without_single_pixels, _without_chance_matches, _without_idle_crops)
+        if (larger := next(filter(None, (remedy(exports[0]) for remedy in remedies)), None)) is not None:
             with suppress(TraceError):
                 exports.insert(0, self._export(larger, is_free))
         true = _shapes(self.example)
@@ -170,6 +182,20 @@ def _without_chance_matches(traced: Export) -> list[tuple[int, ...]] | None:
         return internals.example(size) * (_ODD_ZOOM if grows else 1)
 
     return [tuple(larger(axis, size) for axis, size in enumerate(x.shape)) for x in inputs]
+
+
+def _without_idle_crops(traced: Export) -> list[tuple[int, ...]] | None:
+    """Input shapes one larger, if a crop cut nothing, as after padding a size that needed none.
+
+    PyTorch notes that such a crop is contiguous, which would tie the trace to such sizes.
+    """
+    equal = [d.condition for d in traced.decisions if d.op == "slice" and isinstance(d.condition, sympy.Eq)]
+    if not (tied := set().union(*(condition.free_symbols for condition in equal))):
+        return None
+    return [
+        tuple(internals.example(n) + bool(internals.first_symbols(n) & tied) for n in x.shape)
+        for x in _inputs(traced)
+    ]
 
 
 def _without_single_pixels(traced: Export) -> list[tuple[int, ...]] | None:

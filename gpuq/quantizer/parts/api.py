@@ -4,7 +4,7 @@ from tempfile import TemporaryFile
 
 from torch import Tensor, nn
 
-from gpuq.graph.parts import Site, intercept
+from gpuq.graph.parts import Site
 from gpuq.importers.pytorch import eager
 from gpuq.quantizer.batches import Data
 from gpuq.quantizer.fallback import MOST_IN_FLOAT, RUINOUS_ERROR
@@ -42,8 +42,7 @@ def quantize_parts(
         if not search.parts:
             raise failure
         errors = _checked(search) if check else {}
-    for part in search.parts:
-        intercept(result, part.site, part)
+    search.install(result)
     vars(result)["report"] = combined(search, errors)
     return result
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 from typing import Any
@@ -11,7 +12,7 @@ from torch import nn
 
 from gpuq.graph.ir import Graph
 from gpuq.graph.model import Model
-from gpuq.graph.parts import Part, Site
+from gpuq.graph.parts import Part, Site, intercept
 from gpuq.importers.pytorch import eager
 from gpuq.importers.pytorch.trace import PathError
 from gpuq.quantizer.batches import Batch
@@ -79,6 +80,12 @@ class Search:
         else:
             self.parts.append(Part(site, model, trace.arguments, trace.result))
         return None
+
+    def install(self, model: nn.Module) -> None:
+        """Puts the parts into a copy of the model."""
+        for part in self.parts:
+            trace: Any = self._trace(part.site)
+            intercept(model, part.site, replace(part, settings=trace.settings(model)))
 
     def _try_tracing(self, site: Site) -> SiteTrace | str:
         try:

@@ -4,11 +4,12 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import nn
 
-from gpuq.graph.parts import Form, Site, intercept
+from gpuq.graph.parts import Form, Setting, Site, intercept
 from gpuq.importers import pytorch
 from gpuq.importers.pytorch import eager
 from gpuq.quantizer.batches import Batch
@@ -49,6 +50,27 @@ class SiteTrace:
         self.graph = self._trace.graph
         for batch in batches:
             self._trace.admit(batch)
+
+    def settings(self, model: nn.Module) -> list[Setting]:
+        """The plain attributes that the site's code reads, in a copy of the model that has not run yet."""
+        twin = eager.private_copy(_extracted(self._model, self._site))
+        # PyTorch's own layers have hundreds, which each call would have to check.
+        paths = {
+            id(m): path for path, m in twin.named_modules() if not type(m).__module__.startswith("torch.")
+        }
+        read: dict[tuple[str, str], None] = {}
+
+        def noting(module: nn.Module, name: str) -> Any:
+            if id(module) in paths and not name.startswith("__") and not hasattr(nn.Module, name):
+                read[paths[id(module)], name] = None
+            return object.__getattribute__(module, name)
+
+        with patch.object(nn.Module, "__getattribute__", noting):
+            run(twin, Call(*self.arguments.fill(self._trace.example)))
+        root = model.get_submodule(self._site.path)
+        owners = [(root.get_submodule(path), name) for path, name in read]
+        found = [Setting(module, name, getattr(module, name, module)) for module, name in owners]
+        return [each._replace(value=copy.deepcopy(each.value)) for each in found if each.holds()]
 
     def batches(self, calls: Sequence[Call]) -> Iterator[Batch]:
         """The site's inputs in each of these calls of the float model."""

@@ -13,6 +13,7 @@ from gpuq.graph import guards
 from gpuq.graph.ir import Guard
 from gpuq.graph.model import Model
 from gpuq.importers.pytorch import Trace
+from gpuq.quantizer import paths
 from tests.importers.pytorch.support import Net, noise, quantized, relative_error, takes, traced
 from tests.quantizer import models
 
@@ -33,6 +34,12 @@ def rows(net, x):
 def crop_mean(net, x):
     y = net.conv(x)[:, :, :6]
     return y.sum(2) / y.shape[2]
+
+
+def padded_to_four(net, x):
+    height, width = x.shape[2:]
+    y = F.avg_pool2d(net.conv(F.pad(x, (0, -width % 4, 0, -height % 4))), 4)
+    return F.interpolate(y, scale_factor=4)[..., :height, :width]
 
 
 # A function, then the (batch, height, width) that it is traced at, some that it takes, and some it refuses.
@@ -64,6 +71,7 @@ CONDITIONS = {
     "crop": (crop_mean, (2, 8, 8), [(1, 6, 2), (3, 20, 8)], [(2, 5, 8)]),
     "as high as its channels": (rows, (2, 4, 6), [(2, 4, 3), (1, 7, 5)], []),
     "half as high as its channels": (rows, (1, 2, 6), [(2, 4, 3), (1, 7, 5)], []),
+    "padded and cropped": (padded_to_four, (2, 8, 12), [(1, 5, 16), (3, 7, 9), (1, 4, 4)], []),
     "no crop": (crop_mean, (2, 4, 8), [(1, 6, 2)], [(2, 7, 8)]),
     "second image": (lambda n, x: n.conv(x) - n.conv(x)[1], (3, 8, 8), [(2, 4, 4)], [(1, 8, 8)]),
     "length": (lambda n, x: n.conv(x).view(len(x), -1) / len(x), (1, 8, 8), [(3, 4, 5)], []),
@@ -166,9 +174,23 @@ class TestCalibratedSizes:
         model = gpuq.load(tmp_path / "model.gpuq")
         assert max(relative_error(model, net, x) for x in data) < 0.05
 
-    def test_sizes_that_take_different_paths_are_refused(self):
-        with pytest.raises(ValueError, match=r"calibration has 'x' of shape \(4, 3, 7, 8\).*test_sizes.py"):
-            quantized(Net(by_parity), [noise(4, 3, 8, 8), noise(4, 3, 7, 8)])
+    @pytest.mark.parametrize("heights", [(8, 7, 8, 5), (7, 8, 8, 8)])
+    def test_an_image_size_that_takes_another_path_works(self, heights):
+        net = Net(by_parity)
+        # Ranges from the odd heights alone would clip the inputs below.
+        model = quantized(net, [noise(4, 3, height, 8) / (8 if height % 2 else 1) for height in heights])
+        assert model.report.other_shapes == ((4, 3, heights[1], 8),)
+        for x in (noise(2, 3, height, 6) for height in (*heights, 9, 10)):
+            assert model.takes(x) and relative_error(model, net, x) < 0.05
+
+    def test_a_size_that_is_a_plain_number_has_a_path_for_each_value_up_to_a_limit(self, monkeypatch):
+        net = Net(lambda n, x: F.avg_pool2d(n.conv(x), (int(x.shape[2]), 1)))
+        data = [noise(4, 3, height, 8) for height in (4, 6, 3)]
+        model = quantized(net, data)
+        assert max(relative_error(model, net, x) for x in data) < 0.05
+        monkeypatch.setattr(paths, "_MOST_PATHS", 2)
+        with pytest.raises(ValueError, match=r"'x' of shape \(4, 3, 3, 8\).*at most 2 paths"):
+            quantized(net, data)
 
     @pytest.mark.parametrize(
         ("function", "sizes"),
@@ -183,12 +205,14 @@ class TestCalibratedSizes:
         x[-1] /= 4  # ranges from the last batch alone would clip the others
         model = quantized(net, x.split(sizes))
         assert max(relative_error(model, net, x[1 : 1 + size]) for size in sizes) < 0.05
-        assert model.report.other_batches == tuple(dict.fromkeys(sizes))[1:]
+        assert model.report.other_shapes == tuple((n, 3, 4, 4) for n in dict.fromkeys(sizes))[1:]
 
     def test_another_path_is_saved_copied_and_compiled(self, tmp_path):
         net, x = Net(lambda n, x: n.conv(x).mean((2, 3), keepdim=True).squeeze()), noise(9, 3, 4, 4)
         model, twin = (quantized(net, data.split(4)) for data in (x, x * 3))
-        assert relative_error(model, net, x[:1]) < 0.05 and "A batch of 1 takes" in str(model.report)
+        assert relative_error(model, net, x[:1]) < 0.05 and "The shape (1, 3, 4, 4) takes" in str(
+            model.report
+        )
         gpuq.save(model, tmp_path / "model.gpuq")
         twin.load_state_dict(model.state_dict())
         compiled = torch.compile(model, backend="eager", fullgraph=True)
