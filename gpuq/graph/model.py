@@ -76,7 +76,7 @@ class Model(Module):
         try:
             return runner.interface.leave(runner(values, dtype))
         except (ArithmeticError, IndexError, RuntimeError, ValueError):
-            _check_layers_take(self.graph, [x.shape for x in values])
+            _check_layers_take(runner.source, [x.shape for x in values])
             raise
 
     def takes(self, *inputs: torch.Tensor) -> bool:
@@ -99,7 +99,7 @@ class Model(Module):
         It takes a shape for each input, and by default those of the model's example.
         """
         examples = [value.shape for value in self.inputs]
-        return count_traffic(self.graph, self._runner, shapes or examples, gpus.typical(arch))
+        return count_traffic(self._runner, shapes or examples, gpus.typical(arch))
 
     def extra_repr(self) -> str:
         lines = [f"{printable(value.name)}: input {value.dtype} {list(value.shape)}" for value in self.inputs]

@@ -46,7 +46,7 @@ class ModelRunner:
         values = validate(source)
         if limited:
             check_sizes(source, values)
-        self.float_io, self.device = float_io, device
+        self.source, self.float_io, self.device = source, float_io, device
         self.layers = list_layers(source, values)
         self.has_float_layers = any(layer.kind == "float" for layer in self.layers)
         self.output_qparams = tuple(getattr(values[name], "qparams", None) for name in source.output_names)
@@ -74,6 +74,13 @@ class ModelRunner:
     def takes(self, inputs: Sequence[torch.Tensor]) -> bool:
         return any(path.interface.takes(inputs) for path in (self, *self._others))
 
+    def path(self, shapes: tuple[Any, ...]) -> "ModelRunner":
+        """The runner of the path that takes these shapes, or else this one."""
+        for path in (self, *self._others):
+            if path.interface.takes_shapes(shapes):
+                return path
+        return self
+
     def enter(
         self, inputs: Sequence[Any], named: dict[str, Any]
     ) -> tuple["ModelRunner", list[Any], torch.dtype | None]:
@@ -81,11 +88,7 @@ class ModelRunner:
         runner = self
         if self._others:
             given = [*inputs, *(named.get(value.name) for value in self.graph.inputs[len(inputs) :])]
-            shapes = tuple([getattr(x, "shape", ()) for x in given])
-            for path in (self, *self._others):
-                if path.interface.takes_shapes(shapes):
-                    runner = path
-                    break
+            runner = self.path(tuple([getattr(x, "shape", ()) for x in given]))
         values, dtype = runner.interface.enter(inputs, named)
         return runner, values, dtype
 

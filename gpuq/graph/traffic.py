@@ -88,8 +88,7 @@ class Traffic:
         return f"{text}\nint8 will not beat fp16 on bytes. The layers at fault: {named}{more}."
 
 
-def count_traffic(source: Graph, runner: ModelRunner, shapes: Sequence[Sequence[int]], gpu: Gpu) -> Traffic:
-    """`runner` is that of `source`."""
+def count_traffic(runner: ModelRunner, shapes: Sequence[Sequence[int]], gpu: Gpu) -> Traffic:
     declared = runner.graph.inputs
     if len(shapes) != len(declared):
         raise TypeError(f"give one shape for each of the inputs {[x.name for x in declared]}, got {shapes}")
@@ -99,6 +98,8 @@ def count_traffic(source: Graph, runner: ModelRunner, shapes: Sequence[Sequence[
         )
         for x, shape in zip(declared, shapes)
     ]
+    runner = runner.path(tuple(x.shape for x in inputs))
+    source = runner.source
     with Passes() as entering:
         entered, dtype = runner.interface.enter(inputs, {}, torch.device("meta"))
     attentions = _attentions(source)

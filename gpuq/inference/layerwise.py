@@ -28,9 +28,7 @@ class LayerPairs:
 
     def differences(self, inputs: Sequence[torch.Tensor], rows: int | None) -> dict[str, Difference]:
         """By layer, in running order, for the first `rows` of the batch."""
-        if any(
-            guards.broken_guard(w.graph, [x.shape for x in inputs]) for w in (self._model, self._reference)
-        ):
+        if not all(guards.takes(w.graph, [x.shape for x in inputs]) for w in (self._model, self._reference)):
             return {}
         differences, waiting, uses = {}, dict[str, Any](), Counter(self.sources.values())
         expected_values = self._reference.values(inputs)

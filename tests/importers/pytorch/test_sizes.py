@@ -183,6 +183,13 @@ class TestCalibratedSizes:
         for x in (noise(2, 3, height, 6) for height in (*heights, 9, 10)):
             assert model.takes(x) and relative_error(model, net, x) < 0.05
 
+    def test_another_path_is_counted_and_compared(self):
+        net = Net(lambda n, x: n.conv(x.expand(-1, 3, -1, -1) if x.shape[1] == 1 else x))
+        data = [noise(4, 3, 8, 8), noise(4, 1, 8, 8)]
+        model = quantized(net, data)
+        assert model.traffic((2, 1, 8, 8)).launches > 0
+        assert 0 < gpuq.compare(model, net, data, progress=False).error < 0.05
+
     def test_a_size_that_is_a_plain_number_has_a_path_for_each_value_up_to_a_limit(self, monkeypatch):
         net = Net(lambda n, x: F.avg_pool2d(n.conv(x), (int(x.shape[2]), 1)))
         data = [noise(4, 3, height, 8) for height in (4, 6, 3)]
