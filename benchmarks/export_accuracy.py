@@ -60,7 +60,7 @@ def measure(name: str, paths: list[Path], runtimes: list[str], folder: Path, cac
         with warnings.catch_warnings(action="ignore"):
             gpuq.export_onnx(quantized, folder / f"{name}.{target}.onnx")
         ours, report = agreement(classes(folder / f"{name}.{target}.onnx", scored)), quantized.report
-        cells += [f"{ours:.1%}", f"{len(report.float_layers)} ({1 - report.int8_share:.1%})"]
+        cells += [f"{ours:.1%}", f"{report.int8_share:.1%}"]
         met &= target != "onnxruntime" or ours >= max(agreement(known["theirs"]), GOALS.get(name, 0))
     print("| " + " | ".join(cells) + " |", flush=True)
     return met
@@ -77,7 +77,7 @@ def main() -> int:
     arguments = parser.parse_args()
     paths = photo_paths(parser, arguments.photos)
     titles = ["model", "the runtime's quantizer"]
-    titles += [title for target in arguments.targets for title in (target, "float layers (multiplies)")]
+    titles += [title for target in arguments.targets for title in (target, "its int8 multiplies")]
     print("| " + " | ".join(titles) + " |\n" + "|---" * len(titles) + "|")
     with TemporaryDirectory() as folder:
         cache = arguments.cache or Path(folder)

@@ -78,10 +78,11 @@ def _sources(model: Graph, reference: Graph) -> dict[str, str]:
         elif not (node.traits.is_view or node.traits.is_free or node.op in ("quantize", "dequantize")):
             known = [name for name in (node.name, *node.fused) if name in order]
             layer, _, part = node.name.rpartition(".")
+            earlier = {layer, f"{layer}.add", f"{layer}.activation"}
             if known:
                 sources[node.name] = max(known, key=order.__getitem__)
                 weighted.difference_update(known)
-            elif part in ("add", "activation") and (before := {layer, f"{layer}.add"} & sources.keys()):
+            elif part in ("add", "activation") and (before := earlier & sources.keys()):
                 sources[node.name] = sources.pop(before.pop())  # a layer's epilogue, as layers of its own
     for node in model.nodes:
         if EQUALIZED in node.notes:

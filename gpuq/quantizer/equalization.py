@@ -15,6 +15,7 @@ from gpuq.graph.ir import Graph, Node
 from gpuq.graph.passes.rewrite import Rewriter
 from gpuq.graph.passes.terms import is_activation
 from gpuq.quant import QParams, QTensor
+from gpuq.quantizer.ops import last_activation
 from gpuq.quantizer.placement import Placement
 
 GATES = ("sigmoid", "hardsigmoid")
@@ -42,7 +43,7 @@ class Families:
         self._producers = placement.graph.producers()
         self._gated: set[str] = set()
         for node in placement.graph.nodes:
-            if node.options.get("activation") in GATES or (is_copy(node) and node.x in self._gated):
+            if last_activation(node) in GATES or (is_copy(node) and node.x in self._gated):
                 self._gated.add(node.name)
         self.followers: dict[str, list[str]] = {}
         self.gates: dict[str, str] = {}

@@ -9,6 +9,7 @@ import torch
 
 from gpuq.graph.ir import Graph
 from gpuq.quantizer.equalization import Families, is_copy, is_gate
+from gpuq.quantizer.ops import last_activation
 from gpuq.quantizer.placement import Granularity, Placement
 from gpuq.quantizer.ranges import FakeQuant, choose_ranges, covering
 from gpuq.quantizer.sensitivity import Sensitivity
@@ -36,7 +37,7 @@ def choose_for_target(
         return choose_ranges(graph, placement, ranges, sensitivity)
     tops, bounds, zero_points, narrowed = {}, {}, {}, {}
     for name, seen in ranges.items():
-        activation = producers[name].options.get("activation") if placement.is_int8(name) else None
+        activation = last_activation(producers[name]) if placement.is_int8(name) else None
         tops[name] = _TOPS.get(activation or "", inf)
         below, above = _needed(name, placement)
         bound = bounds[name] = seen.whole.new_tensor([[below], [min(above, tops[name])]])
