@@ -28,6 +28,10 @@ def _silu(w: "Writer", node: Node, x: str) -> str:
     return w.add("Mul", x, w.add("Sigmoid", x))
 
 
+def _leaky_relu(w: "Writer", node: Node, x: str, slope: float = 0.01) -> str:
+    return w.add("LeakyRelu", x, alpha=float(slope))
+
+
 def _prelu(w: "Writer", node: Node, x: str) -> str:
     return w.add("PRelu", x, along_channels(w, node, w.real(node.slope)))
 
@@ -35,7 +39,7 @@ def _prelu(w: "Writer", node: Node, x: str) -> str:
 _ACTIVATIONS: dict[str, Callable[..., str]] = {
     "relu": lambda w, node, x: w.add("Relu", x),
     "relu6": lambda w, node, x: w.add("Clip", x, w.like(node.name, 0), w.like(node.name, 6)),
-    "leaky_relu": lambda w, node, x, slope=0.01: w.add("LeakyRelu", x, alpha=float(slope)),
+    "leaky_relu": _leaky_relu,
     "hardswish": lambda w, node, x: w.add("HardSwish", x),
     "hardsigmoid": lambda w, node, x: w.add("HardSigmoid", x, alpha=1 / 6, beta=0.5),
     "sigmoid": lambda w, node, x: w.add("Sigmoid", x),

@@ -30,7 +30,7 @@ def group_norm(
     *,
     num_groups: int,
     eps: float = 1e-5,
-) -> str:
+) -> str | None:
     """GroupNormalization changed its meaning with opset 21. Runtimes know this spelling of it."""
     groups, ones = w.add("Reshape", x, w.vector([0, num_groups, -1])), w.like(node.x, [1] * num_groups)
     y = w.add("InstanceNormalization", groups, ones, 0 * ones, epsilon=float(eps))
