@@ -46,7 +46,7 @@ class Head(NamedTuple):
     """What the consumers read for the first layer."""
 
     epilogue: EpilogueArgs
-    borders: Borders
+    borders: Borders | None
     weight_zero_points: gl.tensor
 
 

@@ -53,8 +53,8 @@ class LinkMaps(NamedTuple):
 
 class LinkArgs(NamedTuple):
     wide: EpilogueArgs
-    narrow: EpilogueArgs
-    shortcut: EpilogueArgs
+    narrow: gl.tuple  # the same, or None
+    shortcut: gl.tuple
 
 
 class LinkStages(NamedTuple):

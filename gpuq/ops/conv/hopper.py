@@ -46,8 +46,8 @@ class Hopper(Kernel):
         if gpu.capability != 90 or INTERPRETED:
             return
         steps = [k for k in (32, 64, 128) if k < 2 * max(layer.depth, 32) and (k > 32 or layer.depth % 64)]
-        for config, block_k, resident, reuse in product(cls._tiles(layer), steps, *[(False, True)] * 2):
-            config = replace(config, block_k=block_k, persistent=resident, reuse=reuse)
+        for tile, block_k, resident, reuse in product(cls._tiles(layer), steps, (False, True), (False, True)):
+            config = replace(tile, block_k=block_k, persistent=resident, reuse=reuse)
             if all(holds for _, holds in cls(layer, config, gpu).rules()):
                 yield from cls._deepest(layer, config, gpu)
 

@@ -150,8 +150,8 @@ class HopperChain(Hopper):
             other.slide.stride[0] if other else 1,
             self.slots,
             wide.epilogue,
-            narrow and narrow.epilogue,
-            shortcut and shortcut.epilogue,
+            narrow.epilogue if narrow else None,
+            shortcut.epilogue if shortcut else None,
         )
         args = LinkArgs(wide.args, narrow and narrow.args, shortcut and shortcut.args)
         return {"link_maps": maps, "link_args": args, "C": chain}

@@ -130,5 +130,5 @@ class ReusingGemm(Gemm):
         padding = "zero" if self.layer.padding == "none" else self.layer.padding
         arguments["G"] = arguments["G"]._replace(block_m=self.config.columns, padding=padding)
         arguments["S"] = s._replace(kernel=(1, s.kernel[1]), taps=s.kernel[1], padded=(True, s.padded[1]))
-        shape = {"patches": self.patches, "ROWS": self.rows, "HEIGHT": s.kernel[0]}
-        builder.add(launch(conv_gemm_reuse, [self.tiles], **shape, **arguments))
+        arguments |= {"patches": self.patches, "ROWS": self.rows, "HEIGHT": s.kernel[0]}
+        builder.add(launch(conv_gemm_reuse, [self.tiles], **arguments))
