@@ -135,7 +135,7 @@ class ModelRunner:
             trace = trace_program(self.program, self.interface, inputs, dtype)
             join_in_place(trace)
             separate = trace.steps
-            shuffle_in_place(trace)
+            shuffle_in_place(trace, self.device)
             fuse(trace, self.device, backend.gpu)
             try:
                 return self._executor(trace, backend)

@@ -34,6 +34,7 @@ class Shuffle(NamedTuple):
 
     factor: int
     enlarges: bool
+    depth: int  # the channels after it
 
 
 class Epilogue(NamedTuple):
@@ -79,7 +80,7 @@ class EpilogueArgs(NamedTuple):
     gain: tl.tensor  # with `shift`, a linear function after the activation, or None
     shift: tl.tensor
     follower: tl.tuple = None  # its formula's values but the terms. Each is a single one
-    width: tl.tensor = None  # of the result before its shuffle
+    size: tl.tuple = None  # of the result before its shuffle
 
 
 class Constants(NamedTuple):
@@ -225,28 +226,33 @@ def store_tile(
         if E.shuffle is None:
             tl.store(args.out + pixel * E.out_pitch + channel, tile, mask)
         else:
-            tl.store(_shuffled(args.out, pixel, channel, args.width.to(pixel.dtype), E), tile, mask)
+            tl.store(_shuffled(args.out, pixel, channel, args.size, E), tile, mask)
     return tile
 
 
 @triton.jit
 def _shuffled(
-    out: tl.tensor, pixel: tl.tensor, channel: tl.tensor, width: tl.tensor, E: tl.constexpr
+    out: tl.tensor, pixel: tl.tensor, channel: tl.tensor, size: tl.tuple, E: tl.constexpr
 ) -> tl.tensor:
     """Each address is still one term for the pixel and one for the channel."""
     factor: tl.constexpr = E.shuffle.factor
+    width = size[len(size) - 1].to(pixel.dtype)
     row = pixel // width
     if E.shuffle.enlarges:
-        depth: tl.constexpr = E.channels // (factor * factor)
+        depth: tl.constexpr = E.shuffle.depth
         step: tl.constexpr = factor * E.out_pitch
         across = channel % (factor * depth)
         if E.out_pitch != depth:
             across = across // depth * E.out_pitch + across % depth
-        return (
-            out
-            + (pixel + row * width * (factor - 1)) * step
-            + (channel // (factor * depth) * width * step + across)
-        )
+        # In the large image: the block's first row, and the rows from there to this channel's.
+        top, down = row, channel // (factor * depth)
+        if len(size) > 1:
+            top = row * factor
+        if len(size) > 2:
+            height = size[1].to(pixel.dtype)
+            top += row // height * height * (factor * (factor - 1))
+            down = down // factor * height * factor + down % factor
+        return out + (pixel + (top - row) * width) * step + (down * width * step + across)
     else:
         column = pixel - row * width
         block = row // factor * (width // factor) + column // factor

@@ -10,6 +10,9 @@ from torch import nn
 
 import gpuq
 from gpuq import QParams, launch
+from gpuq.graph.evaluate import evaluate
+from gpuq.graph.ir import Graph
+from gpuq.graph.model import Model
 from gpuq.ops.conv.choices import KERNELS, Choices
 from gpuq.ops.conv.shuffled import ShuffledConv
 from gpuq.ops.shuffle import PixelShuffle, PixelUnshuffle, Shuffle
@@ -63,6 +66,7 @@ def test_every_kernel_stores_in_place(op, outputs, factor, spare):
     options = ShuffledConv.Options(conv.options, op, Shuffle.Options(factor, "DCR"))
     with gpuq.use_reference():
         expected = launch.call(op, (layer(),), None, options.shuffle, None)
+    y = random_q((0, outputs, 6, 9), conv.qparams)
     choices, gpu = Choices(conv.spec.layers[0]), present_gpu()
     kinds = [kind for kind in KERNELS.values() if not (kind.runs_chains or kind.pool)]
     offered = [config for kind in kinds for config in kind.candidates(choices.layer, gpu)]
@@ -71,7 +75,7 @@ def test_every_kernel_stores_in_place(op, outputs, factor, spare):
     for config in forms.values():
         whole = F.pad(torch.ones_like(expected).movedim(1, -1), (0, spare)).movedim(-1, 1)
         out = whole[:, : expected.shape[1]]
-        launch.call(ShuffledConv, (x, None, None, weight), conv.qparams, options, out, config)
+        launch.call(ShuffledConv, (x, None, None, weight, y), None, options, out, config)
         assert_same(whole, F.pad(expected, (0, 0, 0, 0, 0, spare)))
 
 
@@ -145,3 +149,40 @@ def test_an_onnx_file_keeps_its_bits(tmp_path, op, attributes):
     model = gpuq.load(tmp_path / "model.onnx").to(DEVICE)
     assert_same(model(torch.from_numpy(m.feeds["x0"]).to(DEVICE)), torch.from_numpy(m.run(y)[0]))
     assert model.traffic().launches == 2 + 2
+
+
+@pytest.mark.parametrize(
+    ("rank", "channels", "kernel", "stride", "padding", "extra", "dtype"),
+    [
+        (1, 20, 7, 3, 2, 0, torch.uint8),
+        (2, 48, 2, 2, 0, 0, torch.int8),
+        (2, 3, 4, 2, 1, 0, torch.uint8),
+        (2, 5, 3, 2, ((0, 1), (1, 0)), 0, torch.int8),
+        (3, 2, 3, 2, 1, 1, torch.int8),
+        (3, 16, 3, 2, 1, 1, torch.int8),
+    ],
+)
+def test_a_transposed_convolution_is_one_launch(rank, channels, kernel, stride, padding, extra, dtype):
+    def varied(scale, zero_point):
+        return QParams(torch.linspace(scale, 2 * scale, channels).tolist(), zero_point, dtype, axis=1)
+
+    graph, x = Graph(), random_q((2, 16, *(3, 4, 5)[:rank]), channels_last=True)
+    weight = random_q(
+        (16, channels, *[kernel] * rank), varied(0.002, 100 * (dtype == torch.uint8)), device="cpu"
+    )
+    vectors = [graph.constant(torch.linspace(-1, end, channels)) for end in (1, 2)]
+    inputs = (
+        graph.input("x", x.shape, x.dtype, x.qparams),
+        graph.constant(weight),
+        vectors[0],
+        None,
+        vectors[1],
+    )
+    geometry = {"stride": stride, "padding": padding, "output_padding": extra}
+    y = graph.add("conv_transpose", *inputs, activation="prelu", qparams=varied(0.02, 90), **geometry)
+    graph.outputs = graph.add("dequantize", y)
+    result, launched = assert_kernel_matches(Model(graph).to(DEVICE), x.data)
+    with gpuq.use_reference():
+        assert_same(result, evaluate(graph, x.data.cpu()))
+    assert sum(step.multiplies > 0 for step in launched) == 1
+    assert [step.name for step in launched].count("elementwise") == 1

@@ -239,9 +239,8 @@ class _Padder(Rewriter):
 
     def _shuffle_layouts(self, node: Node) -> tuple[Layout, Layout]:
         """Of the input and the result, with which a shuffle moves whole runs of channels."""
-        count = self._count(node.name)
-        writes = tuple(range(count)) if count <= FIRST_LAYER_CHANNELS else _aligned(range(count))
-        return _stacked(writes, node.options["upscale_factor"], node.options.get("mode")), writes
+        writes, places = self._padded(node.name), self._count(node.x) // self._count(node.name)
+        return _stacked(writes, places, node.options.get("mode")), writes
 
     def _shuffle(self, node: Node) -> tuple[Node, Layout]:
         reads, writes = self._shuffle_layouts(node)
@@ -251,7 +250,7 @@ class _Padder(Rewriter):
 
     def _unshuffle(self, node: Node) -> tuple[Node, Layout]:
         reads = self._compact(node.x)
-        writes = _stacked(reads, node.options["downscale_factor"], node.options.get("mode"))
+        writes = _stacked(reads, node.options["downscale_factor"] ** 2, node.options.get("mode"))
         return node.with_inputs(x=self._stored(node.x, reads)).with_options(mode="DCR"), writes
 
     def _selected(self, node: Node) -> Sequence[int] | None:
@@ -325,11 +324,11 @@ def _aligned(layout: Sequence[int]) -> Layout:
     return (*layout, *[HOLE] * (-len(layout) % VECTOR))
 
 
-def _stacked(large: Layout, factor: int, mode: str | None) -> Layout:
+def _stacked(large: Layout, places: int, mode: str | None) -> Layout:
     """A shuffle's small image, if it holds the `large` one's layout for each pixel of a block in turn."""
-    channel_step, pixel_step = (1, max(large) + 1) if mode == "DCR" else (factor**2, 1)
+    channel_step, pixel_step = (1, max(large) + 1) if mode == "DCR" else (places, 1)
     return tuple(
-        HOLE if c == HOLE else c * channel_step + p * pixel_step for p in range(factor**2) for c in large
+        HOLE if c == HOLE else c * channel_step + p * pixel_step for p in range(places) for c in large
     )
 
 

@@ -13,6 +13,7 @@ from gpuq.graph.passes.reshapes import name_reshaped_ops
 from gpuq.graph.passes.rewrite import Replacement, Rewriter, rewrite
 from gpuq.graph.passes.signed import store_signed
 from gpuq.graph.passes.simplify import gather_shuffles, pad_in_max_pools
+from gpuq.graph.passes.transposed import shuffle_transposed_convs
 from gpuq.quant import QTensor
 
 
@@ -22,7 +23,7 @@ def lower(graph: Graph, values: dict[str, Any], float_io: bool) -> tuple[Graph, 
         return graph, values
     graph = quantize_late(with_float_ends(graph, values) if float_io else graph)
     values = infer(graph)
-    graph = name_reshaped_ops(graph, values)
+    graph = shuffle_transposed_convs(name_reshaped_ops(graph, values), values)
     if (signed := store_signed(graph, values)) is not graph:
         graph, values = signed, infer(signed)
     if (folded := fold_frames(graph, values)) is not graph:

@@ -12,12 +12,12 @@ from gpuq.graph.infer import infer, on_meta
 from gpuq.graph.ir import Graph, Node
 from gpuq.graph.passes.rewrite import Rewriter
 from gpuq.graph.views import is_length
-from gpuq.ops.shuffle import ORDERS, inverse, shuffled_shape, split_shape
+from gpuq.ops.shuffle import MODES, inverse, shuffled_shape, small_order, split_shape
 from gpuq.quant import QTensor
 
 # By the permute between the two reshapes: whether it enlarges the image, and the mode.
-_SHUFFLES = {inverse(order): (True, mode) for mode, order in ORDERS.items()}
-_SHUFFLES |= {order: (False, mode) for mode, order in ORDERS.items()}
+_SHUFFLES = {inverse(small_order(mode)): (True, mode) for mode in MODES}
+_SHUFFLES |= {small_order(mode): (False, mode) for mode in MODES}
 
 
 def name_reshaped_ops(graph: Graph, values: dict[str, Any]) -> Graph:

@@ -40,7 +40,7 @@ _TYPES = {
 def epilogue_of(
     stage: Stage, layer: Layer, out: Operand | None, residual: Operand | None, builder: Builder
 ) -> tuple[EpilogueArgs, Epilogue]:
-    spec, after = stage.conv, stage.after
+    spec, after, shuffle = stage.conv, stage.after, stage.shuffle
     y, r = spec.result_params, spec.residual_params
     low, high, slope = limits(y, spec.finish)
     gain, shift = spec.finish.post_affine or (None, None)
@@ -66,7 +66,7 @@ def epilogue_of(
         stage.comes_first,
         varies(spec.slope),
         spec.dtype.is_floating_point,
-        shuffle=Shuffle(stage.shuffle.factor, stage.shuffle.enlarges) if stage.shuffle else None,
+        shuffle=Shuffle(shuffle.factor, shuffle.enlarges, shuffle.shape[1]) if shuffle else None,
     )
     folded = _folded(spec, layer, builder)
     args = EpilogueArgs(
@@ -82,7 +82,7 @@ def epilogue_of(
         gain,
         shift,
         _follower_values(after),
-        width=stage.shuffle and spec.shape[-1],
+        size=spec.shape[2:] if shuffle else None,
     )
     return args, epilogue
 

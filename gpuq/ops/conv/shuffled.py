@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+import torch
+
 from gpuq.core.op import Op, Resizable, Tunable
 from gpuq.core.operand import Operand, Params
 from gpuq.ops.conv import plan
@@ -11,15 +13,19 @@ from gpuq.ops.conv.layer import Layer
 from gpuq.ops.conv.spec import Conv
 from gpuq.ops.conv.stage import Stage
 from gpuq.ops.shuffle import Shuffle
+from gpuq.quant import unchecked
 from gpuq.ref.values import Array
-from gpuq.runtime.call import data_of
+from gpuq.runtime.call import Call, data_of
 from gpuq.runtime.plan import Builder
 from gpuq.runtime.trace import KernelStep, Step, Trace
 
 
 @dataclass(frozen=True)
 class ShuffledConv(Op, internal=True):
-    """It has the convolution's operands. The shuffle's mode is "DCR", which keeps runs of channels whole."""
+    """The shuffle's mode is "DCR", which keeps runs of channels whole.
+
+    The convolution's operands are followed by an empty one with its result's parameters.
+    """
 
     conv: Conv
     shuffle: Shuffle
@@ -33,7 +39,7 @@ class ShuffledConv(Op, internal=True):
 
     @classmethod
     def check(cls, operands: list[Any], y: Params | None, options: Options) -> Self:
-        conv = Conv.check(operands, y, options.conv)
+        conv = Conv.check(operands[:-1], operands[-1].params, options.conv)
         between = replace(
             conv.x, shape=conv.shape, dtype=conv.dtype, params=Params(1.0, 0, conv.dtype, None, ())
         )
@@ -41,7 +47,7 @@ class ShuffledConv(Op, internal=True):
         return cls(shuffle.shape, conv.dtype, None, conv, shuffle)
 
     def reference(self, operands: list[Any], y: Any) -> Array:
-        return self.shuffle.moved(self.conv.reference(operands, y))
+        return self.shuffle.moved(self.conv.reference(operands[:-1], operands[-1].params))
 
     def plan(self, out: Operand, builder: Builder) -> None:
         plan.add_stages([Stage(self.conv, None, shuffle=self.shuffle)], self.layers, out, builder)
@@ -73,7 +79,7 @@ class ShuffledConv(Op, internal=True):
         return self.conv.bytes
 
 
-def shuffle_in_place(trace: Trace) -> None:
+def shuffle_in_place(trace: Trace, device: torch.device) -> None:
     """Give each shuffle to the convolution before it, if nothing else reads that one's result."""
     uses = Counter(trace.buffer(tensor) for step in trace.steps for tensor in step.tensors)
     kernels = [step for step in trace.steps if isinstance(step, KernelStep) and step.call.out.numel()]
@@ -89,10 +95,11 @@ def shuffle_in_place(trace: Trace) -> None:
         first = convs[buffer]
         if (x.shape, x.stride()) == (first.call.out.shape, first.call.out.stride()):
             options = ShuffledConv.Options(first.call.options, step.call.op, step.call.options)  # type: ignore[arg-type]
-            call = replace(first.call, op=ShuffledConv, options=options, out=step.call.out)
+            y = unchecked(torch.empty((0, *x.shape[1:]), dtype=x.dtype, device=device), first.call.qparams)  # type: ignore[arg-type]
+            call = Call(ShuffledConv, (*first.call.operands, y), None, options, step.call.out)
             replacements |= {first: [], step: [KernelStep((*first.names, *step.names), call)]}
     trace.steps = [new for step in trace.steps for new in replacements.get(step, [step])]
 
 
 def _can_shuffle(spec: Op) -> bool:
-    return isinstance(spec, Conv) and spec.residual is None and spec.groups == 1
+    return isinstance(spec, Conv) and spec.y is not None and spec.residual is None and spec.groups == 1
