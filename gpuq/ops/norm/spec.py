@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import prod
 from numbers import Real
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ class Norm(Op):
     eps: float
     finish: Finish
 
-    in_place = (0,)
+    in_place: ClassVar[tuple[int, ...]] = (0,)
 
     @classmethod
     def _checked(
@@ -189,7 +189,14 @@ class GroupNorm(Norm):
         members = min(power_of_two(size), _GROUP_TILE)
         lines = builder.scratch((images, 3, channels), torch.float32)
         grid = [tiles * cdiv(rows, span)]
-        shared = {"x": x, "lines": lines, "terms": terms, "rows": rows, "span": span, "N": form}
+        shared: dict[str, Any] = {
+            "x": x,
+            "lines": lines,
+            "terms": terms,
+            "rows": rows,
+            "span": span,
+            "N": form,
+        }
         builder.add(
             launch(
                 kernels.group_statistics,
@@ -294,7 +301,7 @@ class LayerNorm(Norm):
         # Few enough parts that each block of the second launch can add them all up.
         span = columns * max(cdiv(width, columns * _TILE), 4) if is_long else width
         grid = [cdiv(rows, form.rows), cdiv(width, span)]
-        shared = {
+        shared: dict[str, Any] = {
             "x": x,
             "partial_sums": builder.scratch((rows, grid[1], 2), torch.int64) if is_long else None,
             "terms": terms,
