@@ -14,6 +14,7 @@ from gpuq.bench import peers
 from gpuq.bench.cases import Case, Setting, add_peer, checked_seconds
 from gpuq.bench.results import Row
 from gpuq.catalog import random_tensor
+from gpuq.ops.channel_lookup import channel_lookup
 
 # (batch, channels, height, width). The large one is 256 MiB of bytes.
 SHAPES = {"small": (1, 64, 56, 56), "large": (256, 256, 64, 64)}
@@ -89,6 +90,19 @@ def _linear(data: Data) -> Call:
     return partial(gpuq.linear, weight=data.weight(features, features), qparams=Y), (x,)
 
 
+def _linear_on_floats(data: Data) -> Call:
+    """As in a transformer."""
+    linear, (x,) = _linear(data)
+    function = partial(linear, input_qparams=X, qparams=None, dtype=torch.float16)
+    return function, (gpuq.dequantize(x, torch.float16),)
+
+
+def _channel_lookup(data: Data) -> Call:
+    count = data.shape[1]
+    table = QTensor(random_tensor((count, 256), torch.int8, data.device), Y)
+    return partial(channel_lookup, table=table, channels=tuple(range(count))), (data.q(),)
+
+
 def _pool(data: Data, name: str, rank: int, *options: int) -> Call:
     pool = getattr(gpuq, f"{name}{rank}d")
     return lambda x: pool(x, *options), (data.of_rank(rank).q(),)
@@ -131,6 +145,7 @@ OPS: dict[str, Callable[[Data], Call]] = {
     "conv3d": partial(_conv, rank=3),
     **{f"conv_transpose{rank}d": partial(_conv_transpose, rank=rank) for rank in (1, 2, 3)},
     "linear": _linear,
+    "float16 linear": _linear_on_floats,
     "add tflite": lambda d: (partial(gpuq.add, qparams=Y, numerics="tflite"), d.pair()),
     "add xnnpack": lambda d: (partial(gpuq.add, qparams=Y, numerics="xnnpack"), d.pair()),
     "sub": lambda d: (partial(gpuq.sub, qparams=Y), d.pair()),
@@ -148,6 +163,7 @@ OPS: dict[str, Callable[[Data], Call]] = {
         partial(gpuq.lookup, table=gpuq.make_table(torch.tanh, X, Y, device=d.device)),
         (d.q(),),
     ),
+    "channel_lookup": _channel_lookup,
     "max_pool1d": lambda d: _pool(d, "max_pool", 1, 2),
     "max_pool3d": lambda d: _pool(d, "max_pool", 3, 2),
     "avg_pool1d": lambda d: _pool(d, "avg_pool", 1, 2),

@@ -20,6 +20,7 @@ NEVER_TUNED = [
     Workload("detector", 32, size=320),
     Workload("convnext_tiny", 64),
     Workload("regnet_y_800mf", 64),
+    Workload("densenet121", 64),
     Workload("resnet34", 37, size=199),
     Workload("mobilenet_v3_large", 100, size=161),
 ]
