@@ -90,10 +90,10 @@ def table(seed):
     return net.finish(net.graph.add("lookup", y, net.constant((256,), net.qparams())))
 
 
-def pooled_stem(seed):
+def pooled_stem(seed, size=None):
     """Any image size, first layer and pool that one launch can run."""
     pick = random.Random(seed).choice
-    net = network(seed, pick((1, 3, 4)), size=pick((9, 12, 22, 27)))
+    net = network(seed, pick((1, 3, 4)), size=size or pick((9, 12, 22, 27)))
     channels, (kernel, stride) = pick((24, 64, 80)), pick(((7, 2), (3, 2), (3, 1), (5, 3), (7, 4)))
     y = net.qparams(pick((1, channels)))
     x = net.conv(net.x, channels, kernel, stride=stride, activation=pick((None, "relu", "relu6")), qparams=y)
@@ -115,6 +115,8 @@ def averaged(seed):
     net = network(seed, channels, size=pick((5, 10, 19)))
     x = net.conv(net.x, channels, pick((3, 5)), groups=channels, stride=pick((1, 2)), qparams=net.qparams())
     x = net.graph.add("lookup", x, net.constant((256,), net.qparams())) if seed % 2 else x
+    if seed % 4 == 2:
+        return net.finish([x, net.op("avg_pool", x, kernel_size=tuple(net.value(x).shape[2:]))])
     return net.finish([x, net.op("mean", x, dims=(2, 3), keepdim=True)])
 
 

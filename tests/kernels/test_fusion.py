@@ -98,6 +98,15 @@ def test_any_graph_gives_the_reference_bits_with_all_that_can_fuse(eager, seed):
     assert_kernel_matches(Model(graph).to(DEVICE), example(graph, device=DEVICE))
 
 
+@pytest.mark.parametrize("build", [lambda: averaged(2), lambda: averaged(3), lambda: pooled_stem(1, 45)])
+def test_the_check_at_first_use_resizes_a_pooled_layer(eager, build):
+    model, gpu = Model(build()).to(DEVICE), present_gpu()
+    backend, (call,) = launch.backend_for(model.device), fused_calls(model, 9, gpu)
+    probe = Probe.of_kernels(call.call, call.plan, backend)
+    assert call.layers[0].pool and probe.call.spec.shape != call.plan.spec.shape
+    assert probe.fault(backend, call.plan.configs) is None
+
+
 def test_a_persistent_block_gates_each_of_its_tiles(eager):
     model, gpu = Model(squeeze_excite(0)).to(DEVICE), replace(present_gpu(), processors=1)
     (call,) = (call for call in fused_calls(model, 40, gpu) if call.layers[0].gated)

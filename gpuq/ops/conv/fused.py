@@ -15,6 +15,7 @@ from gpuq.ops.conv import plan
 from gpuq.ops.conv.choices import Choices
 from gpuq.ops.conv.layer import Layer
 from gpuq.ops.conv.stage import Stage
+from gpuq.ops.pool.spec import AvgPool
 from gpuq.quant import unchecked
 from gpuq.runtime.plan import Builder
 
@@ -153,6 +154,8 @@ class Fused(Op, internal=True):
 
     def resizable(self) -> dict[int, Resizable]:
         axes, pool = self.stages[0].conv.resizable(), self.stages[-1].pool
+        if isinstance(pool, AvgPool):  # its window would not cover an image of another size
+            return {0: axes[0]}
         return (
             axes if pool is None else {axis: axes[axis].then(rule) for axis, rule in pool.resizable().items()}
         )

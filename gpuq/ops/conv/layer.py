@@ -53,7 +53,7 @@ class PoolWindows(NamedTuple):
     """Of a max pool with a stride of 2."""
 
     overlap: int  # 1 for 3x3, and 0 for 2x2
-    before: tuple[int, ...]  # padding
+    before: tuple[int, int]  # padding
     size: tuple[int, ...]  # of the result
 
 

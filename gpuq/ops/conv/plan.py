@@ -28,7 +28,7 @@ def add_stages(stages: Sequence[Stage], layers: Sequence[Layer], out: Operand, b
     ]
     pool = stages[-1].pool
     with ExitStack() as copies:
-        pooled = pool and copies.enter_context(pixel_rows_output(builder, out))
+        pooled = copies.enter_context(pixel_rows_output(builder, out)) if pool else None
         outs = [
             result and copies.enter_context(pixel_rows_output(builder, stage.conv.as_image(result)))
             for stage, result in zip(

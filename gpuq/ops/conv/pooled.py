@@ -179,7 +179,8 @@ class DepthwiseMean(Depthwise):
 
     def launch(self, tensors: Tensors, builder: Builder) -> None:
         assert tensors.pool and tensors.pooled
-        arguments = self.arguments(tensors, builder) | {"patches": self.patches_per_image}
+        arguments = self.arguments(tensors, builder)
+        arguments["patches"] = self.patches_per_image
         arguments |= tensors.pool.arguments(
             tensors.args.out, tensors.pooled, self.config.block_m, self.config.block_n
         )

@@ -56,7 +56,7 @@ class Stage:
             gated=isinstance(self.before, Mul),
             affine=isinstance(self.before, Affine),
             shortcut=self.shortcut.layers[0] if self.shortcut else None,
-            pool=self.pool and ("max" if isinstance(self.pool, MaxPool) else "mean"),
+            pool="max" if isinstance(self.pool, MaxPool) else "mean" if self.pool else None,
             windows=_windows(self.pool) if isinstance(self.pool, MaxPool) else None,
             stored=stored,
         )
@@ -72,5 +72,5 @@ def _kind(op: Op | None) -> str | None:
 
 
 def _windows(pool: MaxPool) -> PoolWindows:
-    befores = tuple(before for before, _ in pool.window.padding)
-    return PoolWindows(pool.window.kernel[0] - 2, befores, pool.shape[2:])
+    (top, _), (left, _) = pool.window.padding
+    return PoolWindows(pool.window.kernel[0] - 2, (top, left), pool.shape[2:])

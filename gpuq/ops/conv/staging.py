@@ -76,10 +76,13 @@ def affine_of(stage: Stage, builder: Builder) -> tuple[InputAffine, formulas.Opt
     if not isinstance(affine := stage.before, Affine):
         return None
     y, scales = affine.y, affine.y.values()[0]
-    vectors = [
+    x_scales, x_zero_points, y_scales, reciprocals = (
         _per_channel(stage, values, builder) for values in (*affine.x.params.values(), scales, 1 / scales)
-    ]
-    arguments = InputAffine(*vectors, affine.weight, affine.bias, y.zero_point, *limits(y, affine.finish)[:2])
+    )
+    low, high, _ = limits(y, affine.finish)
+    arguments = InputAffine(
+        x_scales, x_zero_points, y_scales, reciprocals, affine.weight, affine.bias, y.zero_point, low, high
+    )
     return arguments, affine.formula_options(builder.gpu)
 
 
