@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gpuq.core.operand import VECTOR
 from gpuq.kernels import INTERPRETED, arithmetic, epilogue, rounding
-from gpuq.runtime.compiler import compile_launch, disassembled, for_each_variant, resources
+from gpuq.runtime.compiler import compile_launch, disassembled, for_each_variant, ptxas_notes, resources
 from gpuq.runtime.launches import Launch
 
 Line = tuple[str, int]  # a source file's name and a line of it
@@ -38,7 +38,7 @@ class MachineCode:
     tile_loads: dict[str, int]
     # Arithmetic from the int32 sum to the packed byte, per output. None if the kernel has no epilogue.
     epilogue: float | None
-    # ptxas has made each `wgmma` wait for the one before, which a kernel meant to overlap.
+    # ptxas waits for a `wgmma` that the kernel meant to overlap.
     serialized: bool = False
 
 
@@ -77,7 +77,7 @@ def read(step: Launch, capability: int) -> MachineCode:
             compiled.asm["ttgir" if step.kernel.is_gluon() else "ttir"], compiled.asm["ptx"]
         ),
         epilogue=_epilogue(code),
-        serialized=step.kernel.is_gluon() and _is_serialized(listing),
+        serialized=step.kernel.is_gluon() and _is_serialized(listing, ptxas_notes(compiled, capability)),
     )
 
 
@@ -99,9 +99,14 @@ def _instructions(listing: str) -> list[_Instruction]:
     return code
 
 
-def _is_serialized(listing: str) -> bool:
-    """A main loop that overlaps its steps waits for all but the last group of `wgmma`, and not for all."""
-    return not re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x[1-9a-f]", listing)
+def _is_serialized(listing: str, notes: str) -> bool:
+    """A main loop that overlaps its steps waits for all but the last group of `wgmma`, and not for all.
+
+    `ptxas` may also keep that wait and add a full one, which only its notes tell from the kernel's own.
+    """
+    return "warpgroup.wait is injected" in notes or not re.search(
+        r"WARPGROUP\.DEPBAR\.LE gsb0, 0x[1-9a-f]", listing
+    )
 
 
 def _width(opcode: str) -> int:

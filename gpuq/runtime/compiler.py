@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from math import gcd
-from os import sched_getaffinity
+from os import devnull, sched_getaffinity
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -19,7 +19,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
+from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 from triton.compiler import ASTSource, CompiledKernel
 from triton.errors import TritonError
 from triton.experimental.gluon._runtime import GluonASTSource
@@ -163,6 +163,13 @@ def disassembled(compiled: CompiledKernel, tool: str, *flags: str) -> str:
         compiled.metadata_group[f"{compiled.name}.cubin"],
     ]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def ptxas_notes(compiled: CompiledKernel, capability: int) -> str:
+    """What `ptxas` says as it assembles the kernel again. Triton does not keep that."""
+    command = [get_ptxas(capability).path, "-v", f"--gpu-name={sm_arch_from_capability(capability)}"]
+    command += [compiled.metadata_group[f"{compiled.name}.ptx"], "-o", devnull]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stderr
 
 
 def for_each_variant(steps: Iterable[Launch], work: Callable[[Launch], Result]) -> dict[Hashable, Result]:

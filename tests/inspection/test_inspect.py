@@ -108,6 +108,12 @@ def test_faults_in_a_kernel_are_found():
     assert code["tensor_core"] is None
 
 
+def test_a_wait_that_ptxas_adds_is_found():
+    done = run_python("-m", "tests.inspection.waiting_kernel")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == [False, True]
+
+
 @pytest.fixture(scope="module")
 def resnet50():
     pytest.importorskip("torchvision")
