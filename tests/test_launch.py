@@ -12,6 +12,7 @@ import triton.language as tl
 import gpuq
 from gpuq import Config, QParams, QTensor, gpus, launch
 from gpuq.ops.conv import epilogue
+from gpuq.ops.conv.borders import tma_rules
 from gpuq.runtime.compiler import variant
 from tests.support import DEVICE, assert_kernel_matches, assert_same, random_q, recorded_launches, run_python
 
@@ -81,6 +82,16 @@ def test_offsets_have_64_bits_only_where_needed(weights):
             lambda x=x: (gpuq.conv2d(x, weights[2], groups=128, qparams=Y), gpuq.add(x, x, qparams=Y))
         )
         assert [is_wide(step) for step in steps] == [expected] * 2
+
+
+def test_tma_takes_no_layer_whose_pixels_pass_int32():
+    """A linear layer's rows are one axis of a tensor map, and the typical batch hides how many there are."""
+    weight = gpuq.pack(random_q((16, 16), device="cpu"))
+    for rows, is_refused in ((2**30, False), (2**31 - 64, True)):
+        x = QTensor(torch.empty((rows, 16), dtype=torch.int8, device="meta"), Y)
+        with launch.recording() as calls:
+            gpuq.linear(x, weight, qparams=Y)
+        assert all(holds for _, holds in tma_rules(calls[0].spec.layers[0].typical())) != is_refused
 
 
 @pytest.mark.parametrize(

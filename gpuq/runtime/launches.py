@@ -22,6 +22,9 @@ import triton.language as tl
 
 from gpuq.core.operand import VECTOR, Operand
 
+# The margin covers the masked lanes of the last tile.
+MOST_INT32_INDICES = 2**31 - 2**24
+
 
 @dataclass(frozen=True)
 class Const:
@@ -62,6 +65,7 @@ class Launch:
     stages: int
     asserts: bool = False  # whether device-side assertions are compiled in
     multiplies: int = 0  # issued to the tensor cores, wasted ones included
+    repeats: bool = False  # on one processor, each of its loops over tiles would run again
 
     @property
     def name(self) -> str:
@@ -120,6 +124,7 @@ def launch(
     stages: int = 1,
     asserts: bool = False,
     multiplies: int = 0,
+    repeats: bool = False,
     **args: Any,
 ) -> Launch:
     x, y, z = (*grid, 1, 1)[:3]
@@ -130,7 +135,7 @@ def launch(
         Const(args[name]) if "constexpr" in str(annotations[name]) else args[name]
         for name in kernel.arg_names
     ]
-    return Launch(kernel, (x, y, z), tuple(ordered), warps, stages, asserts, multiplies)
+    return Launch(kernel, (x, y, z), tuple(ordered), warps, stages, asserts, multiplies, repeats)
 
 
 def stride(value: int) -> Const | Multiple:
@@ -139,8 +144,8 @@ def stride(value: int) -> Const | Multiple:
 
 
 def index_type(*operands: Operand | None) -> tl.dtype:
-    """int64 only if an offset may pass int32. The margin covers the masked lanes of the last tile."""
-    wide = any(max(o.span, o.numel) >= 2**31 - 2**24 for o in operands if isinstance(o, Operand))
+    """int64 only if an offset may pass int32."""
+    wide = any(max(o.span, o.numel) >= MOST_INT32_INDICES for o in operands if isinstance(o, Operand))
     return tl.int64 if wide else tl.int32
 
 

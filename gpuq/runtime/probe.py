@@ -4,7 +4,7 @@ The reference is slow, so it only ever sees a small call. Where the kernels need
 repeat the small ones along each periodic axis, and so does its expected result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -72,8 +72,8 @@ class Probe:
 
     @classmethod
     def of_kernels(cls, given: Call, plan: Plan, backend: Backend) -> "Probe":
-        """The smallest probe that launches all the plan's compiled kernels."""
-        wanted, sizes = set(map(variant, plan.all_launches)), Sizes(given)
+        """The smallest probe that launches all the plan's compiled kernels, and repeats the same loops."""
+        wanted, sizes = _exercised(plan), Sizes(given)
         most = max(_memory(given), _LITTLE_MEMORY)
         for lengths in sizes.candidates():
             try:
@@ -81,7 +81,7 @@ class Probe:
                 like = make_plan(call, plan.device, Backend(backend.gpu), plan.configs)
             except ValueError:  # the op does not take these lengths
                 continue
-            if wanted <= set(map(variant, like.all_launches)) and _memory(call) <= most:
+            if wanted <= _exercised(like) and _memory(call) <= most:
                 return cls(given, plan.device, lengths)
         return cls(given, plan.device)
 
@@ -135,6 +135,10 @@ def failure(error: Exception, backend: Backend, culprit: str) -> str:
     except RuntimeError:
         raise RuntimeError(f"{culprit} caused a fatal CUDA error on {backend.gpu.name}: {error}") from error
     return f"{type(error).__name__}: {str(error).strip()[-300:]}"
+
+
+def _exercised(plan: Plan) -> set[tuple[Hashable, bool]]:
+    return {(variant(step), repeats) for step in plan.all_launches for repeats in (False, step.repeats)}
 
 
 def _memory(call: Call) -> int:

@@ -6,8 +6,10 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
 
-from gpuq import gpus, launch
+import gpuq
+from gpuq import QParams, QTensor, gpus, launch
 from gpuq.inspection import machine_code
 from gpuq.inspection.planning import planned_calls
 from gpuq.ops.conv.choices import kernel_for
@@ -16,7 +18,7 @@ from gpuq.runtime.backend import Backend
 from gpuq.runtime.probe import Probe
 from tests.kernels import draws
 from tests.kernels.real_blocks import BLOCKS
-from tests.support import DEVICE, ROOT, present_gpu, run_python
+from tests.support import DEVICE, ROOT, present_gpu, random_q, run_python
 
 BATCHES = (1, 32, 256)
 _SAMPLED_LAYERS = 8
@@ -39,6 +41,35 @@ def test_the_default_kernels_give_the_reference_bits(name, batch):
         assert probe.fault(backend, call.plan.configs, replace(gpu, processors=2)) is None, call.name
 
 
+@pytest.mark.compiled
+def test_the_check_gives_each_hopper_group_a_second_tile():
+    """The two groups have machine code of their own, and what goes wrong between tiles shows only then."""
+    gpu = gpus.typical("sm90")
+    calls = planned_calls(BLOCKS["bottleneck 512, strided"](), 256, gpu)
+    calls = [call for call in calls if call.layers and call.plan.config.kernel == "hopper"]
+    assert calls
+    for call in calls:
+        (layer,) = Probe.of_kernels(call.call, call.plan, Backend(gpu)).call.spec.layers
+        kernel = kernel_for(layer, call.plan.config, gpu)
+        assert kernel.row_tiles * kernel.together >= 4 and layer.pixels < call.layers[0].pixels
+
+
+def long_formulas(gpu):
+    """Layers whose epilogues would spill in the largest tiles of the Hopper kernel."""
+    for channels, size, zero_point, keywords in (
+        (64, 56, 0, {"activation": "silu"}),
+        (128, 28, 100, {"numerics": "tflite"}),
+    ):
+        data = torch.empty((256, channels, size, size), dtype=torch.int8, memory_format=torch.channels_last)
+        weight = random_q((channels, channels, 3, 3), QParams(0.01, zero_point), device="cpu")
+        with launch.dry_run(gpu) as dry:
+            gpuq.conv2d(
+                QTensor(data, QParams(0.1, 3)), weight, padding=1, qparams=QParams(0.3, 5), **keywords
+            )
+        plan = dry.calls[-1][0]
+        yield plan.launches[-1], kernel_for(plan.spec.layers[0], plan.config, gpu)
+
+
 def report_resources(arch, seed):
     """For the defaults that need the most registers, and a sample of the others."""
     gpu, kernels = gpus.typical(arch), {}
@@ -49,8 +80,8 @@ def report_resources(arch, seed):
             kernels[compiler.variant(step)] = step, kernel_for(call.layers[0], call.plan.config, gpu)
     ordered = sorted(kernels.values(), key=lambda pair: -pair[1].registers)
     half = _SAMPLED_LAYERS // 2
-    report = []
-    for step, kernel in ordered[:half] + random.Random(seed).sample(ordered[half:], half):
+    chosen, report = ordered[:half] + random.Random(seed).sample(ordered[half:], half), []
+    for step, kernel in [*chosen, *(long_formulas(gpu) if arch == "sm90" else ())]:
         compiled = compiler.compile_launch(step, gpu.capability)
         used, is_gluon = compiler.resources(compiled), step.kernel.is_gluon()
         report.append(
@@ -71,7 +102,7 @@ def test_no_default_spills_and_the_estimates_hold(arch):
     done = run_python("-m", __name__, arch, draws.SEED, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    assert len(report) == _SAMPLED_LAYERS
+    assert len(report) >= _SAMPLED_LAYERS
     for kernel in report:
         assert kernel["spilled"] == 0 and not kernel["serialized"], kernel
         assert kernel["shared"][0] <= kernel["shared"][1], kernel

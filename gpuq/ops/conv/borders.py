@@ -18,6 +18,7 @@ def tma_rules(layer: Layer) -> Rules:
     yield "TMA runs no transposed layer", not is_transposed
     yield "TMA needs int8 rows of 16 bytes", layer.alignment == VECTOR and not layer.unsigned
     yield "TMA runs no gate, affine or shortcut", not (layer.gated or layer.affine or layer.shortcut)
+    yield "TMA's coordinates have 32 bits", not layer.huge
     yield "the padding is too wide for TMA", prod(map(prod, cuts(layer))) <= _MOST_CASES
 
 

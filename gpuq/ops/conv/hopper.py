@@ -190,7 +190,8 @@ class Hopper(Kernel):
 
     @property
     def registers(self) -> int:
-        sums = self.outputs_per_thread + self.layer.weight_zero_points * (8 * self.strips + 16)
+        centering = 8 * self.strips + 24 + 16 * self.layer.has_residual
+        sums = self.outputs_per_thread + self.layer.weight_zero_points * centering
         return sums + part_registers(self.layer, self.strips, self.outputs_per_thread > 128)
 
     @property
@@ -245,6 +246,7 @@ class Hopper(Kernel):
                 conv_hopper,
                 [self.column_tiles * self.walkers],
                 multiplies=self.multiplies,
+                repeats=self.row_tiles * self.together >= 4,  # two tiles for each group
                 x=self.input_maps(tensors.x, layer, config.block_k),
                 weights=matrix_map(matrix, self.config.block_n, config.block_k),
                 matrix=matrix,
@@ -288,11 +290,14 @@ def result_bytes(layer: Layer) -> int:
 def part_registers(layer: Layer, strips: int, is_full: bool = False) -> int:
     """What rounding takes beside the sums. A thread has 16 channels of a part, and 8 registers to work in.
 
-    While the sums fill the registers, the residuals load a strip at a time, into those.
+    While the sums fill the registers, the residuals load a strip at a time, into those. `ptxas` interleaves
+    the strips of a long formula, and the longest ones call a division.
     """
     residual = 8 * layer.has_residual * layer.residual_itemsize
     working = max(residual, 8) if is_full else 8 + strips * residual
-    return working + strips + 16 * layer.channel_constants + 16 * (layer.instructions > 12)
+    formula = (16 + 20 * (strips - 1)) * (layer.instructions > 12) + 8 * (layer.instructions > 30)
+    floats = 8 * (layer.itemsize > 1 and layer.epilogue != "exact")
+    return working + strips + 16 * layer.channel_constants + formula + floats
 
 
 def _tensor_map(base: Any, shape: Sequence[int], strides: Sequence[int], box: tuple[int, ...]) -> Descriptor:

@@ -12,7 +12,7 @@ from gpuq.kernels.window import Slide
 from gpuq.ops.shared.pixels import pitch, row_pitch, slide
 from gpuq.quant import RANGES
 from gpuq.ref.window import Window
-from gpuq.runtime.launches import cdiv, power_of_two, varies
+from gpuq.runtime.launches import MOST_INT32_INDICES, cdiv, power_of_two, varies
 
 if TYPE_CHECKING:
     from gpuq.ops.conv.spec import Weighted
@@ -89,6 +89,7 @@ class Layer:
     depthwise: bool
     staging: str = "none"
     alignment: int = VECTOR
+    huge: bool = False  # the input's pixels cannot be numbered in int32, whatever the typical batch
     sliced: bool = False  # the input's rows have gaps
     padding: str = "none"
     unsigned: bool = False
@@ -210,6 +211,7 @@ def layers(spec: "Weighted") -> list[Layer]:
         spec.groups,
         arrangement,
         depthwise=depth == 1 and spec.groups > 1,
+        huge=x.numel // max(x.shape[1], 1) >= MOST_INT32_INDICES,
         weight_zero_points=not spec.weight.centered_fits_int8,
         has_residual=spec.residual is not None,
         extra_constants=_extra_constants(spec),
