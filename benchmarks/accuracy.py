@@ -101,7 +101,7 @@ def _kept(actual: dict[str, Any], expected: dict[str, Any], photo: int) -> torch
 
 
 @torch.no_grad()
-def measure(name: str, paths: list[Path], device: str, split: int = 0) -> bool:
+def measure(name: str, paths: list[Path], device: str, split: int, most: int | None) -> bool:
     """Print one row, and return whether it meets its target."""
     model, config = pretrained(name)
     calibration = load(paths[split::SPLITS], config).split(BATCH)
@@ -110,6 +110,7 @@ def measure(name: str, paths: list[Path], device: str, split: int = 0) -> bool:
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
 
     scored = [path for index, path in enumerate(paths) if index % SPLITS != split]
+    scored = scored[:: len(scored) // min(most or len(scored), len(scored))][:most]
     matches = agreed(*(results(each, scored, config, device) for each in (quantized, model)))
     report, agreement, target = quantized.report, float(matches.double().mean()), TARGETS.get(name, Target())
     print(
@@ -142,6 +143,7 @@ def main() -> int:
         default=[0],
         help="each first calibration photo",
     )
+    parser.add_argument("--scored", type=int, help="score only this many photos, evenly spread")
     arguments = parser.parse_args()
     paths = photo_paths(parser, arguments.photos)
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -150,7 +152,11 @@ def main() -> int:
         "| bytes against fp16's, batch 32 | quantizing |"
     )
     print("|---" * 9 + "|")
-    met = [measure(name, paths, device, split) for name in arguments.models for split in arguments.splits]
+    met = [
+        measure(name, paths, device, split, arguments.scored)
+        for name in arguments.models
+        for split in arguments.splits
+    ]
     return int(not all(met))
 
 

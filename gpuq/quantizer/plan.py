@@ -50,7 +50,9 @@ def default_plan(
     plan = Plan(target=target, must_round=must_round).sparing(requested, "kept in float on request")
     plan = plan.sparing(head.arithmetic(), "decodes the result", head.fused_decoding | uneven)
     plan = _sparing_ill_conditioned(plan, head)
-    plan = _sparing_nodes(plan, transformers.streams(head.graph, head.values), "in the residual stream")
+    stream = transformers.streams(head.graph, head.values)
+    plan = _sparing_nodes(plan, stream, "in the residual stream")
+    plan = _sparing_nodes(plan, transformers.beside(head.graph, stream), "beside the residual stream")
     plan = _sparing_nodes(plan, transformers.before_attention(head.graph), "leads into attention")
     placement = plan.placement(head)
     for node in head.graph.nodes:

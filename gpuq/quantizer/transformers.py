@@ -36,6 +36,23 @@ def streams(graph: Graph, values: dict[str, Any]) -> list[Node]:
     return [node for node in graph.nodes if node.name in members and groups.root(node.name) in found]
 
 
+def beside(graph: Graph, stream: list[Node]) -> list[Node]:
+    """The arithmetic on the stream's values, as when DETR adds positions, and what makes those positions.
+
+    In int8 it would round the stream under one scale, where a linear layer's input can have one per feature.
+    """
+    found, learned = {node.name for node in stream}, set[str]()
+    for node in graph.nodes:
+        if (node.traits.pointwise or node.traits.is_view) and found.intersection(node.reads):
+            found.add(node.name)
+        if node.traits.weighted or (learned.intersection(node.reads) and not node.traits.on_sizes):
+            learned.add(node.name)
+    for node in reversed(graph.nodes):
+        if node.name in found and not node.traits.weighted:
+            found.update(set(node.reads) - learned)
+    return [node for node in graph.nodes if node.name in found and not node.traits.on_sizes]
+
+
 def before_attention(graph: Graph) -> list[Node]:
     """The nodes between a layer with weights and attention, such as a scaling, that nothing else reads."""
     readers, found = graph.readers(), dict[str, Node]()

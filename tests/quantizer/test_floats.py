@@ -75,6 +75,19 @@ def test_a_transformer_multiplies_in_int8_around_a_float_stream(fused, tmp_path)
     assert result(x.double()).dtype == torch.float64
 
 
+def test_positions_are_added_to_a_norms_result_in_float():
+    def forward(m, x):
+        x = m.embed(x).flatten(2).transpose(1, 2)
+        angles = torch.arange(x.shape[1], device=x.device)[:, None] * m.rates
+        y = m.block.first(m.block(x))
+        return m.block.up(y + torch.cat([angles.sin(), angles.cos()], 1))
+
+    model = Net(forward, embed=nn.Conv2d(3, 32, 4, 4), rates=torch.rand(16), block=Block(32, True))
+    result = quantized(model, DATA, check=False)
+    assert {layer.kind for layer in result.layers() if layer.op in ("add", "cat")} == {"float"}
+    assert error(result, model, DATA) < 0.03
+
+
 def test_a_transformer_block_takes_no_pass_to_convert_or_add():
     steps = quantized(transformer(), DATA, check=False).traffic().steps
     names = [step.layers[-1].removeprefix("blocks.1.") for step in steps if "blocks.1." in step.layers[-1]]
