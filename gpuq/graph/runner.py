@@ -159,9 +159,9 @@ class ModelRunner:
         steps = self.program.walk(self.interface.quantized(inputs), results)
         for _ in self.graph.nodes:
             with self._float_settings():  # not while the caller's own code runs
-                node, result = next(steps)
-            if node.op not in TYPING_OPS:
-                yield node, result
+                step = next(steps)
+            if step[0].op not in TYPING_OPS:
+                yield step
         next(steps, None)
         for index, (result, node) in enumerate(zip(results, self.interface.dequantizers)):
             if node is not None:

@@ -109,7 +109,8 @@ class Simulation:
         x = QTensor(shapes[node.x].to(torch.int8), parts[0].qparams)
         read = {name: shapes[name] for name in node.reads} | {node.x: x}
         q = infer_node(node, read, self.placement.graph.constants).qparams
-        return FakeQuant(*(parts[0].scale.new_tensor(v).view(-1) for v in (q.scale, q.zero_point)))
+        scale, zero_point = (parts[0].scale.new_tensor(v).view(-1) for v in (q.scale, q.zero_point))
+        return FakeQuant(scale, zero_point)
 
 
 def mean_error(
