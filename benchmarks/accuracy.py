@@ -1,6 +1,6 @@
 """Agreement of int8 models with their float source, under the quantizer's defaults.
 
-    python benchmarks/accuracy.py PHOTOS [MODEL ...] [--splits 0 2 4]
+    python benchmarks/accuracy.py PHOTOS [MODEL ...] [--splits 0 2 4] [--scored N]
 
 In name order, every sixth photo calibrates, and the others are scored by the integer model. A model is
 timm's, or from the package transformers if its name has a slash. It exits with status 1 if one misses its

@@ -19,6 +19,8 @@ _CHEAP, MOST_IN_FLOAT = 0.05, 0.5
 # A cheap remedy must remove this share of the squared error. An error that is spread evenly has no cheap
 # cure.
 _CULPRIT = 0.05
+# Up to this error, one that removes the second share will do. Tuned.
+_NEAR, _SMALL = 0.15, 0.01
 # A squared error below this is not worth any clipping.
 _SLIGHT = _CULPRIT * TOLERATED_ERROR**2
 # Each round quantizes the model again, so there are few. A round must leave at most this share of the error.
@@ -63,13 +65,12 @@ class Fallback:
         return trial
 
     def _cheaply(self, start: Trial) -> Trial:
-        """Float layers cost speed, and the same bits on every device. So they must halve the error."""
+        """Float layers cost speed, and the same bits on every device. So they must gain much."""
         trial = start
         for _ in range(_CHEAP_ROUNDS):
             if trial.error <= TOLERATED_ERROR:
                 break
-            culprits = [remedy for remedy in _remedies(trial) if remedy.share >= _CULPRIT]
-            chosen = self._affordable(trial, sorted(culprits, key=lambda remedy: -remedy.share), _CHEAP)
+            chosen = self._affordable(trial, self._culprits(trial, start.error <= _NEAR), _CHEAP)
             if sum(remedy.share for remedy in chosen) < min(0.5, 1 - (TOLERATED_ERROR / trial.error) ** 2):
                 break
             better = self._attempt(trial.plan, chosen)
@@ -77,6 +78,14 @@ class Fallback:
                 break
             trial = better
         return trial if trial.error <= max(TOLERATED_ERROR, start.error / 2) else start
+
+    def _culprits(self, trial: Trial, is_near: bool) -> list[_Remedy]:
+        """The largest first. But near the tolerated error, several small ones are better value."""
+        if not is_near:
+            return sorted((r for r in _remedies(trial) if r.share >= _CULPRIT), key=lambda r: -r.share)
+        return sorted(
+            (r for r in _remedies(trial) if r.share >= _SMALL), key=lambda r: -r.share / self._price(r)
+        )
 
     def _clipped(self, trial: Trial) -> Trial:
         """A few huge values that the outputs hardly depend on can be clipped, which costs no speed."""

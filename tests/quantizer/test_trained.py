@@ -10,7 +10,7 @@ from tests.support import DEVICE
 # One photo more or less says little, so the logits' error is held too. Each bound is near the measured one.
 @pytest.mark.parametrize(
     ("name", "photos", "least_agreed", "most_error"),
-    [("resnet18.a1_in1k", 25, 23, 0.05), ("mobilenetv3_small_100.lamb_in1k", 100, 93, 0.13)],
+    [("resnet18.a1_in1k", 25, 23, 0.05), ("mobilenetv3_small_100.lamb_in1k", 100, 93, 0.11)],
 )
 @torch.no_grad()
 def test_a_trained_model_agrees_with_its_source(data_dir, name, photos, least_agreed, most_error):
