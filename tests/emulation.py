@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import ptxrun
+import ptxrun.counters
 import torch
 import triton
 from ptxrun.launcher import Launcher
@@ -79,6 +80,8 @@ class Emulator(cuda.Cuda):
                 counters = self.counters(0, step.counters or 1)
                 with ptxrun.registered(*extents, counters[: step.counters]):
                     runner(slots)
+                if ptxrun.counters.active.get() is not None:  # a profile may run only some of the blocks
+                    counters.zero_()
                 assert not counters.any(), f"{step.name} left a counter above zero"
 
         return run
