@@ -77,7 +77,7 @@ class Affine(Pointwise):
         return cls(x.shape, y.dtype, y, x, weight, bias, slope, finish)
 
     def reference(self, operands: list[Any], y: Any) -> Array:
-        x, weight, bias, slope = [*operands, None][:4]
+        (x, weight, bias), slope = operands[:3], (*operands, None)[3]
         return ref.affine(x, weight, bias, y, self.finish.with_slopes(slope, len(self.shape) - 2))
 
     def resizable(self) -> dict[int, Resizable]:
