@@ -83,7 +83,7 @@ class _Graphs:
     """All that is dropped when the model changes."""
 
     def __init__(self, snapshot: Snapshot, device: torch.device) -> None:
-        self.snapshot, self.pool = snapshot, Pool(device)
+        self.snapshots, self.pool = [snapshot], Pool(device)
         self.recordings: dict[tuple[_Form, ...], Recording] = {}
         self.routes: dict[Hashable, Recording | None] = {}
         self.may_pad: dict[Hashable, bool] = {}  # by the inputs' shapes without their batch
@@ -140,7 +140,7 @@ class Captured(torch.nn.Module):
             return self.model(*inputs, **named)
         failure = None
         with self._lock, torch.cuda.device(inputs[0].device):
-            if self._graphs is None or not self._graphs.snapshot.is_unchanged():
+            if self._graphs is None or not self._graphs.snapshots[-1].is_unchanged():
                 self._forget()  # frees their memory first
                 self._graphs = _Graphs(Snapshot(self), inputs[0].device)
             graphs, recording = self._graphs, None
@@ -211,6 +211,8 @@ class Captured(torch.nn.Module):
                 for x in inputs
             ]
         recording = graphs.pool.record(self.model, buffers)
+        # A model may cache tensors for the size that it last saw, as a detector does with its grid.
+        graphs.snapshots.append(Snapshot(self))
         graphs.recordings[self._forms(inputs, size)] = recording
         return recording
 
@@ -259,7 +261,8 @@ def _shape(x: torch.Tensor, size: int | None) -> tuple[int, ...]:
 
 def _axis_order(x: torch.Tensor) -> tuple[int, ...]:
     """Outermost first. A float layer's last bits may depend on it."""
-    return tuple(sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True))
+    first = int(x.shape[:1] == (1,))  # the stride of a batch of one means nothing
+    return (*range(first), *sorted(range(first, x.dim()), key=x.stride().__getitem__, reverse=True))
 
 
 def _like(x: torch.Tensor, size: int | None) -> torch.Tensor:

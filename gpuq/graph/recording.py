@@ -1,7 +1,10 @@
 """CUDA graphs of one model, which share a memory pool."""
 
+import copy
 import threading
 from collections.abc import Sequence
+from numbers import Number
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,8 +25,10 @@ class Recording(NamedTuple):
 
     @property
     def has_a_row_for_each_input(self) -> bool:
+        rows = self.inputs[0].shape[:1]
         return all(
-            y.shape[:1] == self.inputs[0].shape[:1] for y in self.outputs if isinstance(y, torch.Tensor)
+            y.shape[:1] == rows if isinstance(y, torch.Tensor) else isinstance(y, (NoneType, Number, str))
+            for y in self.outputs
         )
 
 
@@ -46,6 +51,7 @@ class Pool:
         kind, enabled = autocast_state()
         current = torch.cuda.current_stream()
         self._stream.wait_stream(current)
+        self._done.wait(self._stream)  # a replay on any stream uses this one's cuBLAS workspace
         with (
             torch.inference_mode(False),
             torch.no_grad(),
@@ -71,7 +77,11 @@ class Pool:
             if buffer.data_ptr() != x.data_ptr():
                 _first(rows, buffer).copy_(x.detach())
         recording.graph.replay()
-        results = [_first(rows, y).clone() if isinstance(y, torch.Tensor) else y for y in recording.outputs]
+        # Any other object, such as a dataclass, may hold tensors too.
+        results = [
+            _first(rows, y).clone() if isinstance(y, torch.Tensor) else copy.deepcopy(y)
+            for y in recording.outputs
+        ]
         self._done.record()
         return pytree.tree_unflatten(results, recording.structure)
 
@@ -91,7 +101,7 @@ def autocast_state() -> tuple[torch.dtype, bool]:
 class Snapshot:
     """Holds each attribute, parameter, buffer and submodule of a model, to tell if a recording is stale.
 
-    It also keeps alive all that the recorded kernels read.
+    It also keeps alive all that the recorded kernels read, even what later leaves a list or a dict.
     """
 
     def __init__(self, owner: torch.nn.Module) -> None:
@@ -106,6 +116,7 @@ class Snapshot:
             for name, value in holder.items()
             if name not in blank
         ]
+        self.contents = pytree.tree_leaves([value for _, _, value, _ in self.entries])
         self.autocast = autocast_state()
 
     def is_unchanged(self) -> bool:

@@ -1,9 +1,12 @@
 """A captured model gives its model's results. Without a GPU, a stand-in plays the CUDA graph."""
 
 import copy
+import gc
+import weakref
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from unittest import mock
 
 import pytest
@@ -11,11 +14,11 @@ import torch
 
 import gpuq
 from gpuq import launch
-from gpuq.core.torch_internals import pytree
 from gpuq.graph.ir import Graph, Guard, Ref
 from gpuq.graph.model import Model
 from gpuq.graph.recording import Pool
 from gpuq.graph.samples import treats_samples_apart
+from gpuq.inference.compare import named_tensors
 from tests.graph.networks import classifier, example
 from tests.support import DEVICE, assert_same
 
@@ -28,15 +31,19 @@ def stand_in_for_cuda():
     """
     record, pools = Pool.record, defaultdict(list)
 
+    def tensors(result):
+        return [*named_tensors(result).values()]
+
     def recorded(pool, model, inputs):
         recording, frozen = record(pool, model, inputs), copy.deepcopy(model)
-        pools[pool] += recording.outputs
+        outputs = tensors(recording.outputs)
+        pools[pool] += outputs
 
         def replay():
-            results = pytree.tree_leaves(frozen(*inputs))
+            results = tensors(frozen(*inputs))
             for y in pools[pool]:
                 y.fill_(77)
-            for y, result in zip(recording.outputs, results):
+            for y, result in zip(outputs, results):
                 y.copy_(result)
 
         return recording._replace(graph=mock.Mock(replay=replay))
@@ -276,6 +283,53 @@ def test_a_submodule_that_is_replaced_added_or_removed_is_recorded_again(model, 
         change()
         assert_same(captured(batch()), captured.model(batch()))
         assert recordings.call_count == count
+
+
+class Cached(torch.nn.Module):
+    """Keeps a tensor for the last size that it saw, in a list and under a name, as YOLO's heads do."""
+
+    def __init__(self):
+        super().__init__()
+        self.grids, self.size = [None], None
+
+    def forward(self, x):
+        if self.size != len(x):
+            self.grids[0], self.size = torch.arange(len(x), device=x.device)[:, None], len(x)
+        return x + self.grids[0]
+
+
+def test_what_a_model_caches_for_a_size_lives_as_long_as_its_graph(recordings):
+    model = Cached()
+    captured, grids = gpuq.capture(model, rows(2)), []
+    for n in (2, 3, 4, 2, 3):
+        assert_same(captured(rows(n)), Cached()(rows(n)))
+        grids.append(weakref.ref(model.grids[0]))
+    gc.collect()
+    assert all(grid() is not None for grid in grids) and recorded_batches(recordings) == [2, 3, 4]
+
+
+def test_results_within_any_object_are_copied(recordings):
+    @dataclass
+    class Result:
+        scores: torch.Tensor
+
+    class Wrapping(torch.nn.Module):
+        def forward(self, x):
+            return Result(x + 1)
+
+    captured = gpuq.capture(Wrapping(), rows(4), pad_batches=True)
+    first, second = captured(rows(4, seed=1)), captured(rows(4, seed=2))
+    assert_same([first.scores, second.scores], [rows(4, seed=1) + 1, rows(4, seed=2) + 1])
+    with pytest.raises(ValueError, match="a row for each input"):
+        captured(rows(3))
+
+
+def test_one_decoded_photo_warms_up_batches_of_them(recordings):
+    photos = torch.zeros(4, 5, 6, 3, device=DEVICE).permute(0, 3, 1, 2)
+    captured = gpuq.capture(torch.nn.ReLU(), photos[0][None])
+    gpuq.warm_up(captured, photos[0][None], batches=[4])
+    captured(photos)
+    assert recorded_batches(recordings) == [1, 4]
 
 
 def test_the_reference_is_never_replayed_or_recorded(model, recordings):
