@@ -104,8 +104,8 @@ def of_folders(folders: Iterable[str], names: Sequence[str] | None, classes: int
 
 
 def _by_spelling(names: Sequence[str]) -> Callable[[str], set[int]]:
-    """A function from a folder's name to the classes that it may mean. The closest spelling decides."""
-    exact, loose, synonyms = (defaultdict[str, set[int]](set) for _ in range(3))
+    """A function from a folder's name to the classes that it may mean. An exact spelling decides."""
+    exact, loose = (defaultdict[str, set[int]](set) for _ in range(2))
     for index, name in enumerate(names):
         synset = _SYNSET.fullmatch(name)
         for whole in (name, synset[1]) if synset else (name,):
@@ -113,8 +113,8 @@ def _by_spelling(names: Sequence[str]) -> Callable[[str], set[int]]:
             loose[_loose(whole)].add(index)
         described = synset[2] if synset else name
         for synonym in (described, *described.split(",")):
-            synonyms[_loose(synonym)].add(index)
-    return lambda folder: exact[folder] or loose[_loose(folder)] or synonyms[_loose(folder)]
+            loose[_loose(synonym)].add(index)
+    return lambda folder: exact[folder] or loose[_loose(folder)]
 
 
 def _loose(name: str) -> str:

@@ -63,6 +63,7 @@ def test_ties_go_to_the_lower_class_and_nan_is_wrong():
         (["tench", "dog"], NAMES, r"1 of 2 folders \('dog'\) name no class"),
         (["0", "tench"], NAMES, r"\('0'\) name no class"),
         (["crane"], NAMES, r"any of the classes \[1, 2\]"),
+        (["Cardigan"], ["Cardigan, Cardigan Welsh corgi", "cardigan"], r"any of the classes \[0, 1\]"),
         (["0", "3"], ["0", "1", "10", "2", "other"], r"\('3'\) name no class"),
     ],
 )
