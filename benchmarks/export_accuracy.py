@@ -26,8 +26,8 @@ GOALS = {"efficientnet_b0.ra_in1k": 0.90}
 RUNTIMES = ("onnxruntime", "tensorrt")
 
 
-def classes(path: Path, photos: torch.Tensor) -> list[int]:
-    runtime = session(str(path))
+def classes(path: Path, photos: torch.Tensor, has_int8: bool = True) -> list[int]:
+    runtime = session(str(path), False if has_int8 else None)
     name = runtime.get_inputs()[0].name
     return [int(n) for x in photos.split(BATCH) for n in runtime.run(None, {name: x.numpy()})[0].argmax(1)]
 
@@ -59,7 +59,8 @@ def measure(name: str, paths: list[Path], runtimes: list[str], folder: Path, cac
         quantized = gpuq.quantize_model(model, calibration.split(BATCH), target=target)
         with warnings.catch_warnings(action="ignore"):
             gpuq.export_onnx(quantized, folder / f"{name}.{target}.onnx")
-        ours, report = agreement(classes(folder / f"{name}.{target}.onnx", scored)), quantized.report
+        found = classes(folder / f"{name}.{target}.onnx", scored, has_int8=target == "tensorrt")
+        ours, report = agreement(found), quantized.report
         cells += [f"{ours:.1%}", f"{report.int8_share:.1%}"]
         met &= target != "onnxruntime" or ours >= max(agreement(known["theirs"]), GOALS.get(name, 0))
     print("| " + " | ".join(cells) + " |", flush=True)

@@ -18,12 +18,15 @@ class InexactExportWarning(UserWarning):
     """ONNX Runtime will not give gpuq's bits for an exported model."""
 
 
-def export_onnx(model: Model, path: str | os.PathLike[str]) -> dict[str, str]:
+def export_onnx(model: Model, path: str | os.PathLike[str], *, unsigned: bool = True) -> dict[str, str]:
     """Write a model as an ONNX file in the QDQ form. The file appears whole or not at all.
 
     It returns the layers for which ONNX Runtime may give other bits than gpuq, each with the reason. It warns
     if that is more than float rounding, unless the model is for TensorRT. One ValueError lists all the layers
     that cannot be written.
+
+    Weights and activations are stored as uint8, which ONNX Runtime sums exactly on every CPU. With
+    `unsigned=False`, and for TensorRT, they keep the model's own types.
     """
     check_whole(model)
     path = Path(path)
@@ -34,7 +37,7 @@ def export_onnx(model: Model, path: str | os.PathLike[str]) -> dict[str, str]:
     from gpuq.exporter.file import serialize
     from gpuq.exporter.runtime import FLOAT_ROUNDING
 
-    contents, inexact = serialize(model)
+    contents, inexact = serialize(model, unsigned)
     with replacing(path) as draft:
         draft.write_bytes(contents)
     if shapes := [other.inputs[0].shape for other in model.graph.other_paths]:

@@ -20,17 +20,19 @@ from gpuq.graph.infer import infer
 from gpuq.graph.ir import Graph, Node
 from gpuq.graph.model import Model
 from gpuq.graph.passes.ends import with_float_ends
+from gpuq.graph.passes.unsigned import store_unsigned
 from gpuq.importers.metadata import EXAMPLE_SHAPES, FOREIGN, OUTPUT_NAMES, OWN, TARGET
 from gpuq.importers.onnx.file import MAX_FILE_BYTES
 from gpuq.terminal import printable
 
-_NOTE = "In ONNX Runtime on x86, set session.qdqisint8allowed=1 for int8 activations."
 
-
-def serialize(model: Model) -> tuple[bytes, dict[str, str]]:
+def serialize(model: Model, unsigned: bool) -> tuple[bytes, dict[str, str]]:
     """The file's contents, and the layers for which ONNX Runtime may give other bits."""
     graph = with_float_ends(model.graph, infer(model.graph)) if model.float_io else model.graph
     for_tensorrt = model.metadata.get(TARGET) == "tensorrt"
+    reasons = {}
+    if unsigned and not for_tensorrt:
+        graph, reasons = store_unsigned(graph, weights=True), runtime.changed_by_uint8(graph)
     graph = with_guards(graph)
     sizes, labels = Sizes(graph), _output_labels(graph, model.metadata)
 
@@ -51,7 +53,8 @@ def serialize(model: Model) -> tuple[bytes, dict[str, str]]:
         w = written(exported.write, failed)
     if failed:
         raise ValueError(f"the model has layers that cannot be written as ONNX:\n{_listed(failed)}")
-    return _checked(_proto(w, labels, model.metadata)), runtime.differences(graph, sizes.values, for_tensorrt)
+    reasons |= runtime.differences(graph, sizes.values, for_tensorrt)
+    return _checked(_proto(w, labels, model.metadata)), reasons
 
 
 def _listed(failed: dict[Node, str]) -> str:
@@ -98,7 +101,6 @@ def _proto(w: Writer, labels: list[str], metadata: dict[str, Any]) -> onnx.Model
         helper.make_graph(nodes, "model", inputs, outputs, initializers),
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="gpuq",
-        doc_string=_NOTE,
     )
     own = {key: value for key, value in metadata.items() if key not in (FOREIGN, OUTPUT_NAMES)}
     own[EXAMPLE_SHAPES] = [x.shape for x in graph.inputs]

@@ -8,6 +8,7 @@ import torch
 
 from gpuq.core.checks import BYTES
 from gpuq.core.torch_internals import pytree
+from gpuq.graph.infer import infer
 from gpuq.graph.ir import Graph, Node
 from gpuq.graph.layers import list_layers
 from gpuq.graph.passes.terms import CLIP_BOUNDS
@@ -23,6 +24,9 @@ _NO_KERNEL = "the runtime has no integer kernel for it, and computes it in float
 _SUMS = "the runtime computes sums that are not rounded to 8 bits in float"
 _FLOAT_BIAS = "its bias is in float, and the runtime rounds that to int32 or computes the layer in float"
 _ROUNDING = "it rounds as TFLite does, and the file rounds as ONNX does"
+_UNSIGNED = (
+    'the file has uint8 for int8, which may round otherwise. target="onnxruntime" rounds as the file does'
+)
 _SAMPLING = "where a sample lies on the edge between two pixels, the runtime may pick the other one"
 
 # Between quantizers, these ops give gpuq's bits. So do those that only select values.
@@ -50,6 +54,17 @@ def differences(graph: Graph, values: dict[str, Any], for_tensorrt: bool) -> dic
         if reason:
             found[node.name] = reason
     return found
+
+
+def changed_by_uint8(graph: Graph) -> dict[str, str]:
+    """The int8 layers whose formulas hold the stored integers."""
+    values = infer(graph)
+    return {
+        node.name: _UNSIGNED
+        for node in graph.nodes
+        if node.traits.rounds_as_uint8
+        and any((q := _qparams(values, name)) and q.dtype == torch.int8 for name in (node.name, *node.reads))
+    }
 
 
 def needs_fence(node: Node, producers: Mapping[str, Node], values: Values, for_tensorrt: bool) -> bool:

@@ -10,6 +10,7 @@ from gpuq.graph.ir import Graph, Node
 from gpuq.graph.layers import EQUALIZED
 from gpuq.graph.passes.rewrite import Replacement, Rewriter, rewrite
 from gpuq.graph.passes.terms import is_activation
+from gpuq.graph.passes.unsigned import store_unsigned
 from gpuq.quant import QParams, QTensor
 from gpuq.quantizer.equalization import GATES, as_depthwise, converted, is_copy, is_gate, stretched
 from gpuq.quantizer.head import Head
@@ -115,7 +116,8 @@ def after_quantizing(graph: Graph, target: Target) -> Graph:
             node = node.with_options(channels_last_order=True)  # as ONNX Runtime stores these
         return stretched(rewriter, node, x.qparams)
 
-    return rewrite(graph, rule)
+    graph = rewrite(graph, rule)
+    return store_unsigned(graph, weights=False) if target.unsigned else graph
 
 
 def _gate(rewriter: Rewriter, node: Node, x: QTensor) -> Node:

@@ -27,6 +27,8 @@ class Target:
     # Without this, channels have scales of their own only where weights can take them over.
     per_channel: bool = True
     symmetric: bool = False
+    # Whether it stores activations as uint8, and so rounds its sums and products as that type.
+    unsigned: bool = False
 
     def must_round(self, node: Node) -> bool:
         return node.traits.weighted and self.unrounded_ops is not None and node.op not in self.unrounded_ops
@@ -63,6 +65,7 @@ TARGETS = {
             fuses_residuals=False,
             unrounded_ops=("linear",),
             per_channel=False,
+            unsigned=True,
         ),
         Target("tensorrt", _tensorrt_has_kernel, rounds_only_inputs=True, per_channel=False, symmetric=True),
     )

@@ -9,18 +9,23 @@ from torch.utils._pytree import tree_leaves
 import gpuq
 from tests.importers.onnx.runtime import onnx, onnxruntime, session
 
+INT8, UINT8 = onnx.TensorProto.INT8, onnx.TensorProto.UINT8
+
 
 class Exported:
-    def __init__(self, model, folder):
+    """The runtime has its default options, unless the file keeps the model's own types."""
+
+    def __init__(self, model, folder, **options):
         self.model, self.path = model.cpu(), folder / "model.onnx"
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            self.inexact = gpuq.export_onnx(model, self.path)
+            self.inexact = gpuq.export_onnx(model, self.path, **options)
         self.warnings = [str(warning.message) for warning in caught]
         onnx.checker.check_model(self.path, full_check=True)
         self.proto = onnx.load(self.path)
-        self.unsigned = any(t.data_type == onnx.TensorProto.UINT8 for t in self.proto.graph.initializer)
-        self.session = session(str(self.path), self.unsigned)
+        self.types = {t.data_type for t in self.proto.graph.initializer} & {INT8, UINT8}
+        is_default = options.get("unsigned", True) and model.metadata.get("target") != "tensorrt"
+        self.session = session(str(self.path), None if is_default else UINT8 in self.types)
 
     def __call__(self, *inputs):
         feeds = {
@@ -46,7 +51,6 @@ class Exported:
     def kernels(self):
         """How often the runtime runs each operator, once it has optimized the file."""
         options, path = onnxruntime.SessionOptions(), self.path.with_name("optimized.onnx")
-        options.add_session_config_entry("session.qdqisint8allowed", "1")
         options.optimized_model_filepath, options.log_severity_level = str(path), 4
         onnxruntime.InferenceSession(self.path, options, providers=["CPUExecutionProvider"])
         return Counter(node.op_type for node in onnx.load(path).graph.node)

@@ -10,7 +10,7 @@ from torch import nn
 import gpuq
 from gpuq.graph.ir import Graph
 from gpuq.graph.model import Model
-from tests.exporter.support import Exported, onnx
+from tests.exporter.support import UINT8, Exported, onnx
 from tests.importers.onnx import files
 from tests.importers.onnx.networks import Residual
 from tests.quantizer import models
@@ -102,6 +102,19 @@ def test_a_model_for_gpuq_is_written_with_a_warning(tmp_path):
     (warning,) = file.warnings
     assert "stem.0" in file.inexact and "stem.0" in warning and 'target="onnxruntime"' in warning
     file.assert_close(images(2, 3, 9, 14), within=5e-3)
+    assert file.types == {UINT8}
+
+
+def test_int8_inputs_and_outputs_keep_their_type(tmp_path):
+    graph, q = Graph(), gpuq.QParams(0.3, -7)
+    x = graph.input("x", (2, 256), torch.int8, q)
+    wrapped = graph.add("wrap", graph.input("plain", (2, 256), torch.int8), qparams=q)
+    joined = graph.add("cat", x, wrapped, dim=1, qparams=q)
+    total = graph.add("add", x, wrapped, name="total", qparams=gpuq.QParams(0.6, 5))
+    graph.outputs = x, joined, graph.add("unwrap", joined), graph.add("unwrap", wrapped), total
+    file, x = Exported(Model(graph), tmp_path), torch.arange(-128, 128, dtype=torch.int8)[None]
+    assert list(file.inexact) == ["total"] and "uint8" in file.warnings[0]
+    torch.testing.assert_close(file(x, x), file.expected(x, x), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("form", "types"), [("QDQ", "s8s8"), ("QOperator", "u8s8")])
@@ -109,7 +122,7 @@ def test_a_loaded_onnx_file_keeps_its_bits_and_names(form, types, tmp_path):
     x = images(4, 3, 16, 16).cpu()
     source = files.export(files.settled(Residual(), x), x, tmp_path / "float.onnx")
     theirs = files.quantize(source, tmp_path / "theirs.onnx", x, form, types)
-    file = Exported(gpuq.load(theirs), tmp_path)
+    file = Exported(gpuq.load(theirs), tmp_path, unsigned=types != "s8s8")
     assert not file.inexact
     torch.testing.assert_close(file(x), files.runtime_outputs(theirs, x, types), rtol=0, atol=0)
     assert file.proto.graph.output[0].name == onnx.load(theirs).graph.output[0].name

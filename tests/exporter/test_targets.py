@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gpuq
-from tests.exporter.support import Exported, onnx
+from tests.exporter.support import INT8, UINT8, Exported, onnx
 from tests.quantizer import models
 from tests.quantizer.models import Net, block, error, images, quantized
 
@@ -94,12 +94,20 @@ def exported(net, target, folder, **options):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_onnxruntime_runs_it_all_in_int8_with_the_same_bits(name, tmp_path):
     file = exported(NETWORKS[name](), "onnxruntime", tmp_path)
-    assert not (file.inexact or file.warnings or file.model.report.float_layers or file.unsigned)
+    assert not (file.inexact or file.warnings or file.model.report.float_layers)
+    assert file.types == {UINT8}, "without VNNI, the runtime's products with int8 saturate"
     file.assert_exact(IMAGES)
     file.assert_exact(images(1, 3, 15, 18))
     kernels = file.kernels()
     assert not FLOAT_KERNELS & set(kernels)
     assert kernels["QuantizeLinear"] == 1 and kernels["DequantizeLinear"] <= 1
+
+
+def test_int8_weights_give_the_same_bits_where_the_runtime_sums_them_exactly(tmp_path):
+    model = quantized(efficient(), CALIBRATION, target="onnxruntime", check=False)
+    file = Exported(model, tmp_path, unsigned=False)
+    assert file.types == {INT8, UINT8} and not file.inexact
+    file.assert_exact(IMAGES)
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])

@@ -64,12 +64,16 @@ class Model:
 
 
 def session(model, unsigned=False, optimize=True):
-    """`unsigned` is for uint8 activations with int8 weights, whose sums saturate on CPUs without VNNI."""
+    """`unsigned` is for uint8 activations with int8 weights, whose sums saturate on CPUs without VNNI.
+
+    With None, the runtime keeps its default arithmetic.
+    """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.add_session_config_entry(
-        f"session.{'x64quantprecision' if unsigned else 'qdqisint8allowed'}", "1"
-    )
+    if unsigned is not None:
+        options.add_session_config_entry(
+            f"session.{'x64quantprecision' if unsigned else 'qdqisint8allowed'}", "1"
+        )
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
