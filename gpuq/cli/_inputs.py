@@ -13,7 +13,7 @@ from gpuq.cli._options import positive
 from gpuq.cli._outputs import protect_inputs
 from gpuq.graph.ir import Input
 from gpuq.inference import classes, preprocessing
-from gpuq.inference.predict import Step
+from gpuq.inference.predict import CPU_BATCH, GPU_BATCH, Step
 from gpuq.inference.sources import Photos, Rows, Source, Unreadable
 from gpuq.terminal import printable
 
@@ -55,7 +55,7 @@ def add_running_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def batch_size(args: argparse.Namespace, device: torch.device) -> int:
-    return args.batch or (128 if device.type == "cuda" else 8)
+    return args.batch or (GPU_BATCH if device.type == "cuda" else CPU_BATCH)
 
 
 def class_files(args: argparse.Namespace) -> list[Path]:

@@ -146,11 +146,17 @@ def _as_json(total: "Evaluation") -> dict[str, Any]:
             figures[prefix + name] = {"value": share.value, "interval": share.interval}
     if comparison := total.comparison:
         figures["outputs"] = {
-            name: {"error": number(d.error), "largest": number(d.largest), "agreement": d.agreement}
+            name: {
+                "error": number(d.error),
+                "largest": number(d.largest),
+                "agreement": d.agreement,
+                "other_shapes": d.other_shapes,
+            }
             for name, d in comparison.outputs.items()
         }
         figures["most_changed"] = [c._asdict() | {"error": number(c.error)} for c in comparison.most_changed]
         figures["layers"] = {
             name: {"error": number(d.error), "clipped": d.clipped} for name, d in comparison.layers.items()
         }
+        figures["notes"] = comparison.notes
     return figures

@@ -18,10 +18,11 @@ from gpuq.exporter.shapes import Sizes
 from gpuq.exporter.writer import Writer, number_type
 from gpuq.graph.infer import infer
 from gpuq.graph.ir import Graph, Node
+from gpuq.graph.layers import origins
 from gpuq.graph.model import Model
 from gpuq.graph.passes.ends import with_float_ends
 from gpuq.graph.passes.unsigned import store_unsigned
-from gpuq.importers.metadata import EXAMPLE_SHAPES, FOREIGN, OUTPUT_NAMES, OWN, TARGET
+from gpuq.importers.metadata import EXAMPLE_SHAPES, FOREIGN, LAYERS, OUTPUT_NAMES, OWN, TARGET
 from gpuq.importers.onnx.file import MAX_FILE_BYTES
 from gpuq.terminal import printable
 
@@ -103,6 +104,7 @@ def _proto(w: Writer, labels: list[str], metadata: dict[str, Any]) -> onnx.Model
         producer_name="gpuq",
     )
     own = {key: value for key, value in metadata.items() if key not in (FOREIGN, OUTPUT_NAMES)}
+    own[LAYERS] = origins(graph)
     own[EXAMPLE_SHAPES] = [x.shape for x in graph.inputs]
     helper.set_model_props(proto, {**metadata.get(FOREIGN, {}), OWN: json.dumps(own)})
     return proto

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -31,6 +31,23 @@ class Layer:
     multiplies: int
     fused: tuple[str, ...]
     notes: tuple[str, ...]
+
+
+class Origin(NamedTuple):
+    """Which of the source model's layers went into a layer."""
+
+    name: str
+    fused: tuple[str, ...]
+    is_equalized: bool
+
+
+def origins(graph: Graph) -> list[Origin]:
+    """Of the layers that compute, in running order."""
+    return [
+        Origin(node.name, node.fused, EQUALIZED in node.notes)
+        for node in graph.nodes
+        if not (node.traits.is_view or node.traits.is_free or node.op in ("quantize", "dequantize"))
+    ]
 
 
 def list_layers(graph: Graph, values: dict[str, Any]) -> list[Layer]:

@@ -14,6 +14,8 @@ from gpuq.graph.capture import Captured
 from gpuq.graph.model import Model
 from gpuq.graph.parts import has_parts
 from gpuq.importers import pytorch
+from gpuq.importers.metadata import LAYERS
+from gpuq.importers.pytorch.translate import check_exported_for_eval
 from gpuq.inference import classes
 from gpuq.inference.comparison import MOST_CHANGED, Change, Comparison, worst_first
 from gpuq.inference.difference import Difference, as_float, errors_of
@@ -132,7 +134,9 @@ def _pair_layers(model: torch.nn.Module, reference: torch.nn.Module, inputs: Seq
     if not isinstance(model, Model):
         raise ValueError("the model is not one graph, as gpuq.load gives")
     source = graph_of(reference) if isinstance(reference, Model) else pytorch.Trace(reference, inputs).graph
-    pairs = LayerPairs(graph_of(model), source, [model.device, _device(reference)])
+    pairs = LayerPairs(
+        graph_of(model), source, [model.device, _device(reference)], model.metadata.get(LAYERS)
+    )
     if not pairs.sources:
         raise ValueError("the two models do not name them alike")
     return pairs
@@ -142,6 +146,7 @@ def _module(name: str, model: Any) -> torch.nn.Module:
     model = model.module() if isinstance(model, torch.export.ExportedProgram) else model
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"{name} must be a torch.nn.Module, got {type(model).__name__}")
+    check_exported_for_eval(model)
     return uncompiled(model)
 
 

@@ -51,7 +51,10 @@ class Evaluator:
     @torch.no_grad()
     def __call__(self, names: list[str], x: torch.Tensor) -> Evaluation:
         x = predict.filled_up(self.model, x, self.batch_size, self._is_fixed)
-        results = self.comparer.results([x]) if self.comparer else [self.model(x)]
+        try:
+            results = self.comparer.results([x]) if self.comparer else [self.model(x)]
+        except AssertionError as error:  # as an exported program refuses a size
+            raise ValueError(f"the float model does not take shape {tuple(x.shape)}: {error}") from error
         comparison = self.comparer.measure([x], names, *results) if self.comparer else None
         if self.labels is None:
             return Evaluation(len(names), (), comparison)

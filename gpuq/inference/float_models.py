@@ -58,6 +58,7 @@ def _exported(path: Path, device: torch.device) -> FloatModel:
     from torch.export.passes import move_to_device_pass
 
     from gpuq.importers.pytorch import internals
+    from gpuq.importers.pytorch.translate import check_exported_for_eval
 
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):
@@ -72,5 +73,11 @@ def _exported(path: Path, device: torch.device) -> FloatModel:
     for node in program.graph.find_nodes(op="placeholder"):
         if node.name in given and isinstance(x := node.meta["val"], torch.Tensor):
             free = tuple(axis for axis, n in enumerate(x.shape) if not isinstance(n, int))
+            if 0 in free:
+                allowed = program.range_constraints.get(internals.expression(x.shape[0]))
+                # A batch with tight bounds runs at the example's size. PyTorch lets 1 pass a bound of 2.
+                if allowed is None or allowed.lower > 2 or allowed.upper < predict.GPU_BATCH:
+                    free = free[1:]
             inputs.append(Input(node.name, tuple(map(internals.example, x.shape)), x.dtype, free=free))
-    return FloatModel(program.module(), inputs, {}, [path])
+    check_exported_for_eval(module := program.module())
+    return FloatModel(module, inputs, {}, [path])

@@ -11,7 +11,7 @@ import gpuq
 from gpuq.graph import guards
 from gpuq.graph.infer import infer
 from gpuq.graph.ir import Graph
-from gpuq.graph.layers import EQUALIZED
+from gpuq.graph.layers import Origin, origins
 from gpuq.graph.model import Model
 from gpuq.graph.passes.ends import with_float_ends
 from gpuq.graph.program import Program
@@ -20,10 +20,18 @@ from gpuq.quant import RANGES, QTensor, unchecked
 
 
 class LayerPairs:
-    """The graphs run as they are written: lowering would pad and reorder their channels."""
+    """The graphs run as they are written: lowering would pad and reorder their channels.
 
-    def __init__(self, model: Graph, reference: Graph, devices: Sequence[torch.device]) -> None:
-        self.sources = _sources(model, reference)
+    `exported` is the metadata on the layers of the model that an ONNX file was exported from, or None.
+    """
+
+    def __init__(
+        self, model: Graph, reference: Graph, devices: Sequence[torch.device], exported: Any
+    ) -> None:
+        layers = _through_export(model, exported, reference) or _sources(origins(model), reference)
+        inputs = {ours.name: theirs.name for ours, theirs in zip(model.inputs, reference.inputs)}
+        rounded = {n.name: inputs[n.x] for n in model.nodes if n.op == "quantize" and n.x in inputs}
+        self.sources = layers and rounded | layers
         self._model, self._reference = map(_Walker, (model, reference), devices)
 
     def differences(self, inputs: Sequence[torch.Tensor], rows: int | None) -> dict[str, Difference]:
@@ -66,29 +74,39 @@ class _Walker:
             yield node.name, value
 
 
-def _sources(model: Graph, reference: Graph) -> dict[str, str]:
+def _sources(layers: Sequence[Origin], reference: Graph) -> dict[str, str]:
     """For each layer, the reference's value that it stands for: that of the last op that went into it."""
     order = {node.name: index for index, node in enumerate(reference.nodes)}
     weighted = {node.name for node in reference.nodes if node.traits.weighted}
-    inputs = {ours.name: theirs.name for ours, theirs in zip(model.inputs, reference.inputs)}
     sources: dict[str, str] = {}
-    for node in model.nodes:
-        if node.op == "quantize" and node.x in inputs:
-            sources[node.name] = inputs[node.x]
-        elif not (node.traits.is_view or node.traits.is_free or node.op in ("quantize", "dequantize")):
-            known = [name for name in (node.name, *node.fused) if name in order]
-            layer, _, part = node.name.rpartition(".")
-            earlier = {layer, f"{layer}.add", f"{layer}.activation"}
-            if known:
-                sources[node.name] = max(known, key=order.__getitem__)
-                weighted.difference_update(known)
-            elif part in ("add", "activation") and (before := earlier & sources.keys()):
-                sources[node.name] = sources.pop(before.pop())  # a layer's epilogue, as layers of its own
-    for node in model.nodes:
-        if EQUALIZED in node.notes:
-            sources.pop(node.name, None)
+    for name, fused, _ in layers:
+        known = [each for each in (name, *fused) if each in order]
+        layer, _, part = name.rpartition(".")
+        earlier = {layer, f"{layer}.add", f"{layer}.activation"}
+        if known:
+            sources[name] = max(known, key=order.__getitem__)
+            weighted.difference_update(known)
+        elif part in ("add", "activation") and (before := earlier & sources.keys()):
+            sources[name] = sources.pop(before.pop())  # a layer's epilogue, as layers of its own
+    for name, _, is_equalized in layers:
+        if is_equalized:
+            sources.pop(name, None)
     # Between unrelated graphs, a few names such as "add" may match by chance.
     return {} if 2 * len(weighted) > sum(node.traits.weighted for node in reference.nodes) else sources
+
+
+def _through_export(model: Graph, exported: Any, reference: Graph) -> dict[str, str]:
+    """The file has nodes named LAYER/OPERATOR for each layer, and loading it groups them anew."""
+    try:
+        layers = [Origin(str(name), tuple(map(str, fused)), flag) for name, fused, flag in exported or ()]
+    except TypeError as error:
+        raise ValueError("the model's metadata holds layers that are not valid") from error
+    sources, order = _sources(layers, reference), {layer.name: index for index, layer in enumerate(layers)}
+    ends = {}
+    for name, fused, _ in origins(model):
+        if within := {part.rpartition("/")[0] for part in (name, *fused)} & order.keys():
+            ends[max(within, key=order.__getitem__)] = name
+    return {name: sources[layer] for layer, name in ends.items() if layer in sources}
 
 
 def _is_real(value: Any) -> bool:

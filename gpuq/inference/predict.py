@@ -19,6 +19,8 @@ from gpuq.inference import classes
 from gpuq.inference.distributed import Process
 from gpuq.inference.sources import Photos, Rows, Source, Unreadable
 
+GPU_BATCH, CPU_BATCH = 128, 8
+
 
 class Step(NamedTuple):
     """What became of one batch. The `result` is None if nothing could be read."""

@@ -118,6 +118,27 @@ def test_from_an_exported_program_to_results(command, photos, pixels, free):
     assert 0 < figures["layers"]["3"]["error"] == pytest.approx(figures["outputs"]["output"]["error"], 1e-3)
 
 
+def test_a_program_with_a_bounded_batch_to_an_onnx_files_layers(command, photos, pixels):
+    pytest.importorskip("onnxscript")
+    shapes = [{0: torch.export.Dim("batch", min=3, max=6)}]
+    program = torch.export.export(small_classifier(), (normalized(pixels[:4]),), dynamic_shapes=shapes)
+    torch.export.save(program, "float.pt2")
+    command("quantize", "float.pt2", photos, "--out", "m.onnx", "--no-check", *SCALING)
+    command("run", "m.onnx", photos, "--out", "y.npy")
+    figures = json.loads(command("eval", "m.onnx", photos, "--against", "float.pt2", "--json").out)
+    assert figures["inputs"] == 11 and "0/Conv" in figures["layers"] and not figures["notes"]
+    error = figures["outputs"]["output"]["error"]
+    assert 0 < figures["layers"]["3/Gemm"]["error"] == pytest.approx(error, 1e-3)
+
+
+def test_a_program_from_training_mode_is_refused(command, saved, photos, pixels):
+    net = torch.nn.Sequential(small_classifier(), torch.nn.Dropout())
+    torch.export.save(program := torch.export.export(net, (normalized(pixels),)), "float.pt2")
+    assert "export it again" in command("eval", saved.path, photos, "--against", "float.pt2", status=1).err
+    with pytest.raises(ValueError, match="'1' calls dropout as in training"):
+        gpuq.compare(gpuq.load(saved.path), program, normalized(pixels))
+
+
 def test_a_model_that_takes_camera_frames(command, photos, pixels):
     class Camera(torch.nn.Module):
         def __init__(self):

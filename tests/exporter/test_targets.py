@@ -88,7 +88,10 @@ def exported(net, target, folder, **options):
     actual = gpuq.compare(model, net, CALIBRATION)
     assert max(part.error for part in actual.outputs.values()) < 1.1 * model.report.error
     assert 0 < max(layer.error for layer in actual.layers.values()) < 0.15
-    return Exported(model, folder)
+    file = Exported(model, folder)
+    loaded = gpuq.compare(gpuq.load(file.path), net, CALIBRATION).layers
+    assert len(loaded) > len(actual.layers) / 2 and max(layer.error for layer in loaded.values()) < 0.15
+    return file
 
 
 @pytest.mark.parametrize("name", NETWORKS)

@@ -20,23 +20,27 @@ from gpuq.importers.pytorch.symbols import Symbols, free_axes
 
 
 def translate(export: Export) -> Graph:
-    for node in export.written.nodes:
-        if internals.is_operator(node.target):
-            _refuse_training(node)
+    if call := _training_call(export.written):
+        raise StateError(f"{call} as in training, even in eval mode. Make that call follow `self.training`")
     return _Translator(export).run()
 
 
-def _refuse_training(node: Any) -> None:
-    """Dropout and updates of statistics that eval mode does not turn off."""
-    given = internals.arguments(node)
-    trains = given.get("train") or given.get("training") or given.get("dropout_p")
-    is_idle = 0 in (given.get("p"), given.get("dropout")) or given.get("running_mean", True) is None
-    if trains and not is_idle:
-        path = internals.module_of(node).path
-        raise StateError(
-            f"{f'module {path!r}' if path else 'model'} calls {node.target.overloadpacket.__name__} as in "
-            "training, even in eval mode. Make that call follow `self.training`"
-        )
+def check_exported_for_eval(model: torch.nn.Module) -> None:
+    """An exported program keeps the mode that it was exported in."""
+    if isinstance(model, torch.fx.GraphModule) and (call := _training_call(model.graph)):
+        raise ValueError(f"the program's {call} as in training: export it again, after `model.eval()`")
+
+
+def _training_call(graph: torch.fx.Graph) -> str | None:
+    """Describes the first dropout or update of statistics."""
+    for node in filter(lambda node: internals.is_operator(node.target), graph.nodes):
+        given = internals.arguments(node)
+        trains = given.get("train") or given.get("training") or given.get("dropout_p")
+        is_idle = 0 in (given.get("p"), given.get("dropout")) or given.get("running_mean", True) is None
+        if trains and not is_idle:
+            path = internals.module_of(node).path
+            return f"{f'module {path!r}' if path else 'model'} calls {node.target.overloadpacket.__name__}"
+    return None
 
 
 class _Translator:
