@@ -72,6 +72,15 @@ def gather(w: Writer, node: Node, x: str, index: str, *, dim: int) -> str:
     return w.add("Gather", x, index, axis=dim)
 
 
+@rule("aten")
+def unbind(w: Writer, node: Node, x: str, *, target: str, args: Any = (), kwargs: Any = None) -> Any:
+    """PyTorch's exporter writes this with a sequence of tensors, which few readers of ONNX take."""
+    if node.function != "unbind":
+        return None
+    dim = args[0] if args else (kwargs or {}).get("dim", 0)
+    return [w.add("Gather", x, np.int64(index), axis=dim) for index in range(len(w.values[node.name]))]
+
+
 @rule("cat")
 def cat(w: Writer, node: Node, *parts: str, dim: int = 0) -> str:
     return w.add("Concat", *[promoted(w, node, name, x) for name, x in zip(node.reads, parts)], axis=dim)

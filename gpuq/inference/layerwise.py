@@ -28,7 +28,8 @@ class LayerPairs:
     def __init__(
         self, model: Graph, reference: Graph, devices: Sequence[torch.device], exported: Any
     ) -> None:
-        layers = _through_export(model, exported, reference) or _sources(origins(model), reference)
+        self._labels, layers = _through_export(model, exported, reference)
+        layers = layers or _sources(origins(model), reference)
         inputs = {ours.name: theirs.name for ours, theirs in zip(model.inputs, reference.inputs)}
         rounded = {n.name: inputs[n.x] for n in model.nodes if n.op == "quantize" and n.x in inputs}
         self.sources = layers and rounded | layers
@@ -51,7 +52,7 @@ class LayerPairs:
             expected = waiting[source] if uses[source] else waiting.pop(source)
             if _is_real(actual) and _is_real(expected) and actual.shape == expected.shape:
                 kept = slice(rows) if rows and actual.shape[:1] == inputs[0].shape[:1] else ...
-                differences[name] = _difference(actual, expected, kept)
+                differences[self._labels.get(name, name)] = _difference(actual, expected, kept)
         return differences
 
 
@@ -95,18 +96,23 @@ def _sources(layers: Sequence[Origin], reference: Graph) -> dict[str, str]:
     return {} if 2 * len(weighted) > sum(node.traits.weighted for node in reference.nodes) else sources
 
 
-def _through_export(model: Graph, exported: Any, reference: Graph) -> dict[str, str]:
-    """The file has nodes named LAYER/OPERATOR for each layer, and loading it groups them anew."""
+def _through_export(model: Graph, exported: Any, reference: Graph) -> tuple[dict[str, str], dict[str, str]]:
+    """For the last node of each exported layer, that layer's name and its source.
+
+    The file has nodes named LAYER/OPERATOR for each layer, and loading it groups them anew.
+    """
     try:
         layers = [Origin(str(name), tuple(map(str, fused)), flag) for name, fused, flag in exported or ()]
     except TypeError as error:
         raise ValueError("the model's metadata holds layers that are not valid") from error
     sources, order = _sources(layers, reference), {layer.name: index for index, layer in enumerate(layers)}
     ends = {}
-    for name, fused, _ in origins(model):
-        if within := {part.rpartition("/")[0] for part in (name, *fused)} & order.keys():
-            ends[max(within, key=order.__getitem__)] = name
-    return {name: sources[layer] for layer, name in ends.items() if layer in sources}
+    for node in model.nodes:
+        within = {part.rpartition("/")[0] for part in (node.name, *node.fused)} & order.keys()
+        if within and node.op != "dequantize":
+            ends[max(within, key=order.__getitem__)] = node.name
+    labels = {name: layer for layer, name in ends.items() if layer in sources}
+    return labels, {name: sources[layer] for name, layer in labels.items()}
 
 
 def _is_real(value: Any) -> bool:

@@ -126,9 +126,9 @@ def test_a_program_with_a_bounded_batch_to_an_onnx_files_layers(command, photos,
     command("quantize", "float.pt2", photos, "--out", "m.onnx", "--no-check", *SCALING)
     command("run", "m.onnx", photos, "--out", "y.npy")
     figures = json.loads(command("eval", "m.onnx", photos, "--against", "float.pt2", "--json").out)
-    assert figures["inputs"] == 11 and "0/Conv" in figures["layers"] and not figures["notes"]
+    assert figures["inputs"] == 11 and "0" in figures["layers"] and not figures["notes"]
     error = figures["outputs"]["output"]["error"]
-    assert 0 < figures["layers"]["3/Gemm"]["error"] == pytest.approx(error, 1e-3)
+    assert 0 < figures["layers"]["3"]["error"] == pytest.approx(error, 1e-3)
 
 
 def test_a_program_from_training_mode_is_refused(command, saved, photos, pixels):

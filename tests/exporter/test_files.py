@@ -105,6 +105,25 @@ def test_a_model_for_gpuq_is_written_with_a_warning(tmp_path):
     assert file.types == {UINT8}
 
 
+def test_a_file_has_the_layer_errors_of_its_model(tmp_path):
+    """With scales per channel, a ReLU is left to the quantizer after its layer."""
+    net = models.mobile()
+    file = Exported(quantized(net, CALIBRATION, check=False), tmp_path)
+    own, loaded = (gpuq.compare(m, net, CALIBRATION).layers for m in (file.model, gpuq.load(file.path)))
+    for name in [*own][1:]:
+        assert loaded[name].error == pytest.approx(own[name].error, rel=0.2), name
+
+
+def test_unbound_heads_need_no_sequence(tmp_path):
+    def forward(m, x):
+        a, b = m.conv(x).unflatten(1, (2, 4)).unbind(1)
+        return a * b
+
+    file, x = Exported(small(forward), tmp_path), images(3, 3, 5, 7)
+    file.assert_close(x)
+    torch.testing.assert_close([gpuq.load(file.path)(x.cpu())], file.expected(x))
+
+
 def test_int8_inputs_and_outputs_keep_their_type(tmp_path):
     graph, q = Graph(), gpuq.QParams(0.3, -7)
     x = graph.input("x", (2, 256), torch.int8, q)
