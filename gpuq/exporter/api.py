@@ -26,7 +26,7 @@ def export_onnx(model: Model, path: str | os.PathLike[str], *, unsigned: bool = 
     that cannot be written.
 
     Weights and activations are stored as uint8, which ONNX Runtime sums exactly on every CPU. With
-    `unsigned=False`, and for TensorRT, they keep the model's own types.
+    `unsigned=False`, and for the targets "tensorrt" and "onnxruntime:int8", they keep the model's own types.
     """
     check_whole(model)
     path = Path(path)

@@ -32,7 +32,7 @@ def serialize(model: Model, unsigned: bool) -> tuple[bytes, dict[str, str]]:
     graph = with_float_ends(model.graph, infer(model.graph)) if model.float_io else model.graph
     for_tensorrt = model.metadata.get(TARGET) == "tensorrt"
     reasons = {}
-    if unsigned and not for_tensorrt:
+    if unsigned and model.metadata.get(TARGET) not in ("tensorrt", "onnxruntime:int8"):
         graph, reasons = store_unsigned(graph, weights=True), runtime.changed_by_uint8(graph)
     graph = with_guards(graph)
     sizes, labels = Sizes(graph), _output_labels(graph, model.metadata)

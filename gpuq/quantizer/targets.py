@@ -1,7 +1,7 @@
 """What each runtime runs in int8. The quantizer asks a `Target`, and knows no runtime by name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuq.core.torch_internals import pytree
 from gpuq.graph.ir import Node
@@ -54,19 +54,21 @@ def _tensorrt_has_kernel(node: Node) -> bool:
 
 
 GPUQ = Target("gpuq")
+_ONNXRUNTIME = Target(
+    "onnxruntime",
+    _onnxruntime_has_kernel,
+    fused_activations=("relu", "relu6"),
+    fuses_residuals=False,
+    unrounded_ops=("linear",),
+    per_channel=False,
+    unsigned=True,
+)
 TARGETS = {
     target.name: target
     for target in (
         GPUQ,
-        Target(
-            "onnxruntime",
-            _onnxruntime_has_kernel,
-            fused_activations=("relu", "relu6"),
-            fuses_residuals=False,
-            unrounded_ops=("linear",),
-            per_channel=False,
-            unsigned=True,
-        ),
+        _ONNXRUNTIME,
+        replace(_ONNXRUNTIME, name="onnxruntime:int8", unsigned=False),
         Target("tensorrt", _tensorrt_has_kernel, rounds_only_inputs=True, per_channel=False, symmetric=True),
     )
 }

@@ -24,7 +24,10 @@ class Exported:
         onnx.checker.check_model(self.path, full_check=True)
         self.proto = onnx.load(self.path)
         self.types = {t.data_type for t in self.proto.graph.initializer} & {INT8, UINT8}
-        is_default = options.get("unsigned", True) and model.metadata.get("target") != "tensorrt"
+        is_default = options.get("unsigned", True) and model.metadata.get("target") not in (
+            "tensorrt",
+            "onnxruntime:int8",
+        )
         self.session = session(str(self.path), None if is_default else UINT8 in self.types)
 
     def __call__(self, *inputs):

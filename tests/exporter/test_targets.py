@@ -106,6 +106,13 @@ def test_onnxruntime_runs_it_all_in_int8_with_the_same_bits(name, tmp_path):
     assert kernels["QuantizeLinear"] == 1 and kernels["DequantizeLinear"] <= 1
 
 
+@pytest.mark.parametrize("name", NETWORKS)
+def test_int8_activations_give_the_same_bits_where_the_runtime_is_told_to_keep_them(name, tmp_path):
+    file = exported(NETWORKS[name](), "onnxruntime:int8", tmp_path)
+    assert file.types == {INT8} and not (file.inexact or file.model.report.float_layers)
+    file.assert_exact(IMAGES)
+
+
 def test_int8_weights_give_the_same_bits_where_the_runtime_sums_them_exactly(tmp_path):
     model = quantized(efficient(), CALIBRATION, target="onnxruntime", check=False)
     file = Exported(model, tmp_path, unsigned=False)
