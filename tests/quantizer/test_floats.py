@@ -96,10 +96,11 @@ def test_a_transformer_block_takes_no_pass_to_convert_or_add():
     assert len(names) >= 7
 
 
-# Each would overflow, vanish or raise in float16.
+# Each would overflow, vanish, blur or raise in float16.
 BEYOND_FLOAT16 = {
     "a huge value": lambda y: (y.softmax(1) * 1e3).square().softmax(1),
-    "a faint value": lambda y: (y.softmax(1) * 1e-4 * 1e-4).sin() * 1e4 * 1e4,
+    "a faint value": lambda y: (y.softmax(1) * 1e-4 * 1e-4).tanh() * 1e4 * 1e4,
+    "a large angle": lambda y: (y.softmax(1) * 1e3).sin(),
     "a logarithm": lambda y: (y * 30).softmax(1).add(1e-30).log(),
     "a fill that calibration never uses": lambda y: y.masked_fill(y > 1e3, torch.finfo().min).softmax(1),
     "parts that go different ways": lambda y: (
@@ -115,6 +116,31 @@ def test_what_float16_cannot_hold_stays_in_float32(name):
     )
     result, x = quantized(model, DATA, check=False), DATA.half()
     assert relative(result(x).float(), result(x.float())) < 2e-3
+
+
+SUMS_OF_PIXELS = {
+    "a sum": lambda y: y.square().sum(2) / y.shape[2],
+    "a Gram matrix": lambda y: y @ y.mT / y.shape[2],
+    "an einsum": lambda y: torch.einsum("nap,nbp->nab", y, y) / y.shape[2],
+    "weights that add up over the channels": lambda y: y.softmax(1) @ (y * 64).mT / y.shape[2],
+}
+
+
+@pytest.mark.parametrize("name", SUMS_OF_PIXELS)
+def test_a_sum_over_pixels_does_not_overflow_on_a_larger_image(name):
+    model = Net(lambda m, x: SUMS_OF_PIXELS[name](m.stem(x).flatten(2)), stem=block(3, 8))
+    small = images(4, 3, 4, 4) * 5
+    result, x = quantized(model, small, check=False), small.repeat(1, 1, 16, 16).half()
+    assert relative(result(x).float(), result(x.float())) < 2e-3
+
+
+def test_attention_over_any_number_of_pixels_is_in_the_callers_type():
+    def forward(m, x):
+        y = m.stem(x).flatten(2)
+        return y @ (y.mT @ y).softmax(-1).transpose(1, 2)
+
+    result = quantized(Net(forward, stem=block(3, 8)), DATA[:2], check=False)
+    assert set(float_types(result, DATA[:2].half()).values()) == {torch.float16}
 
 
 def test_a_last_layer_adds_the_input_in_its_type():
