@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -18,6 +19,7 @@ from gpuq.graph.interface import Interface
 from gpuq.graph.ir import Graph, Node
 from gpuq.graph.layers import list_layers
 from gpuq.graph.passes.callers_type import TYPING_OPS
+from gpuq.graph.passes.frames import folded_layers
 from gpuq.graph.passes.lower import lower
 from gpuq.graph.program import Program
 from gpuq.graph.tracing import trace_program
@@ -47,11 +49,18 @@ class ModelRunner:
         if limited:
             check_sizes(source, values)
         self.source, self.float_io, self.device = source, float_io, device
-        self.layers = list_layers(source, values)
-        self.has_float_layers = any(layer.kind == "float" for layer in self.layers)
+        layers = list_layers(source, values)
         self.output_qparams = tuple(getattr(values[name], "qparams", None) for name in source.output_names)
 
         graph, values = lower(source, values, float_io)
+        folded = folded_layers(graph)
+        self.layers = [
+            replace(layer, kind="int8", notes=("in the first layer's table",))
+            if layer.name in folded and layer.kind in ("float", "integer")
+            else layer
+            for layer in layers
+        ]
+        self.has_float_layers = any(layer.kind == "float" for layer in self.layers)
         self.interface = Interface(graph, values, device)
         self.graph = self.interface.graph
         with torch.inference_mode(False):  # a model that is built there can be traced elsewhere

@@ -181,6 +181,7 @@ def _quantize(
         other_shapes=shapes,
         first_error=None if checked is first else first.error,
         fallback_layers=tuple(name for name in trial.plan.floats if name not in plan.floats),
+        float_results=len(trial.simulation.placement.accumulators - first.simulation.placement.accumulators),
     )
 
 

@@ -28,7 +28,7 @@ class Report:
 
     `error` is the largest of the `part_errors`. `errors` holds what each int8 layer adds, and they add up in
     squares. If the check stepped in, the error was `first_error` before it kept the `fallback_layers` in
-    float. `traffic` is for the first calibration batch's shape.
+    float, and stopped rounding `float_results` more. `traffic` is for the first calibration batch's shape.
     """
 
     layers: tuple[Layer, ...]
@@ -41,6 +41,7 @@ class Report:
     fallback_layers: tuple[str, ...] = ()
     traffic: Traffic | None = None
     other_shapes: tuple[tuple[int, ...], ...] = ()  # one for each other path through the model's code
+    float_results: int = 0
 
     @property
     def int8_share(self) -> float:
@@ -78,7 +79,7 @@ class Report:
             lines.append(
                 f"It was {self.first_error:.1%} before the check, which narrowed {notes.count(NARROWED)} "
                 f"ranges, kept {len(kept)} layers and {self._share(kept):.1%} of the multiplies in float, "
-                f"and left {notes.count(ACCUMULATORS)} layers' results in float."
+                f"and left {self.float_results} layers' results in float."
             )
         for shape in self.other_shapes:
             lines.append(f"The shape {shape} takes another path, which has its own copy of the layers.")

@@ -11,6 +11,7 @@ from gpuq.graph.model import Model
 from gpuq.inspection.planning import planned_calls
 from tests.graph.blocks import no_fusion
 from tests.graph.networks import Network
+from tests.quantizer.models import Net
 from tests.support import DEVICE, assert_kernel_matches
 
 MEAN, DEVIATION = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
@@ -73,6 +74,7 @@ def assert_keeps_the_graphs_bits(model, frames):
 def test_the_staging_normalizes_frames(name):
     model, frames = camera(FOLDED[name], 4 if name == "alpha" else 3)
     assert first_launches(model)[0] == "space_to_depth"
+    assert model.report.float_layers == []
     assert_keeps_the_graphs_bits(model, frames)
     assert_kernel_matches(model, frames.to(DEVICE))
 
@@ -83,6 +85,12 @@ def test_what_depends_on_the_place_is_no_table(name):
     assert not first_launches(model)
     with gpuq.use_reference():
         assert torch.equal(model(frames), evaluate(model.graph, frames))
+
+
+def test_floats_that_something_else_reads_are_reported():
+    model = Net(lambda m, x: (m.conv((y := planes(x) / 255) - 0.5), y), conv=torch.nn.Conv2d(3, 16, 3))
+    frames = torch.arange(240, dtype=torch.uint8).view(2, 5, 8, 3)
+    assert gpuq.quantize_model(model, [frames]).report.float_layers == ["div"]
 
 
 def test_the_tables_run_alone_too():

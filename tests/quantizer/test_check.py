@@ -103,6 +103,7 @@ def test_huge_values_that_do_not_matter_are_clipped():
     result = quantized(model, data)
     assert result.report.first_error > 0.3
     assert result.report.int8_share == 1
+    assert "left 0 layers' results in float" in result.report.summary()  # the last one's always was
     assert relative(result(data)[:, :, :-1], model(data)[:, :, :-1]) < 0.06
 
 

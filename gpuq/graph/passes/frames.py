@@ -61,6 +61,12 @@ def fold_frames(graph: Graph, values: dict[str, Any]) -> Graph:
     return rewrite(graph, rule) if chains else graph
 
 
+def folded_layers(lowered: Graph) -> set[str]:
+    """The layers that now run only as part of a table."""
+    tables = [node for node in lowered.nodes if node.op == ChannelLookup.name]
+    return {name for node in tables for name in node.fused} - lowered.producers().keys()
+
+
 def _is_first_layer(node: Node, values: dict[str, Any]) -> bool:
     x = values.get(node.x)
     if node.op != "conv" or node.options.get("groups", 1) != 1 or not isinstance(x, QTensor):
