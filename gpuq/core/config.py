@@ -15,7 +15,7 @@ class Config:
 
     kernel: "gemm" (loads by pointer), "tma" (loads by tensor descriptor), "hopper" (warp-specialized, for
         sm90), "float_gemm" (quantizes as it loads) or "depthwise". A model's fused layers also run on
-        "chain", "hopper_chain" and "depthwise_chain".
+        "chain", "hopper_chain", "depthwise_chain" and "halo_chain".
     warps: for "hopper", 4 if its two groups of warps take turns, and 8 if they take each step together.
         Each group has a tile of `block_m` pixels.
     block_k: the inputs summed per step. For "depthwise", the rows of outputs that share their loads.

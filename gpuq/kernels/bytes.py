@@ -15,6 +15,9 @@ _WORDS = tl.constexpr(
     "prmt.b32 $0, a, c, 0x5410; prmt.b32 $1, a, c, 0x7632;"
     "prmt.b32 $2, b, d, 0x5410; prmt.b32 $3, b, d, 0x7632;}"
 )
+_SELECT = tl.constexpr(
+    "{.reg .b32 m, a, b; mov.b32 m, $1; mov.b32 a, $2; mov.b32 b, $3; lop3.b32 $0, m, a, b, 0xCA;}"
+)
 # By whether the inputs are signed.
 _DOT_BYTES = tl.constexpr(tuple(f"dp4a.{kind}.s32 $0, $1, $2, $3;" for kind in ("u32", "s32")))
 _DOT_SHORTS = tl.constexpr(
@@ -46,6 +49,17 @@ def word_of(low: tl.tensor, high: tl.tensor) -> tl.tensor:
         return (low.to(tl.int32) & 0xFFFF) | (high.to(tl.int32) << 16)
     else:
         return tl.inline_asm_elementwise(_WORDS, "=r,=r,=r,=r,r,r,r,r", [low, high], tl.int32, True, 4)
+
+
+@triton.jit
+def select_bytes(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`tl.where`, which would take the bytes out of their words."""
+    if _INTERPRETED:
+        return tl.where(condition, a, b)
+    else:
+        return tl.inline_asm_elementwise(
+            _SELECT, "=r,r,r,r", [-condition.to(tl.int8), a, b], a.dtype, True, 4
+        )
 
 
 @triton.jit

@@ -72,7 +72,7 @@ def conv_chain(
             residual = one_step_tile(shortcut, other, column, SHORTCUT_G, SHORTCUT_E)
         chunk = _wide_chunk(tile, residual, wide, pixel, column, live, C, WIDE)
         if C.narrow > 0:
-            total = _add_chunk(total, chunk, narrow, first, C.wide)
+            total = add_chunk(total, chunk, narrow, first, C.wide)
     if C.narrow > 0:
         _finish(total, narrow.epilogue, pixel, channel, live, NARROW)
 
@@ -113,9 +113,25 @@ def depthwise_chain(
         constants, rounded = load_constants(epilogue, source, E), ()
         for output in tl.static_range(outputs):
             rounded = rounded + (store_tile(sums[output], 0, constants, epilogue, 0, 0, None, E),)
-        total = _add_chunk(total, _stacked(rounded), narrow, first, depth)
+        total = add_chunk(total, stacked(rounded), narrow, first, depth)
+    finish_patches(total, narrow, wide, first_patch, patches, out_size, C, D, NARROW, WIDE)
 
-    row = tl.arange(0, C.block_m)[:, None]
+
+@triton.jit
+def finish_patches(
+    total: tl.tensor,
+    narrow: Link,
+    wide: Link,
+    first_patch: tl.tensor,
+    patches: tl.tensor,
+    out_size: tl.tuple,
+    C: tl.constexpr,
+    D: tl.constexpr,
+    NARROW: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """Rounds the narrow layer's sums, and runs any wide layer on them."""
+    row, channel = tl.arange(0, C.block_m)[:, None], tl.arange(0, C.whole)[None, :]
     patch = first_patch + row % D.block_m
     image, origin = patch_origin(patch, out_size, D)
     pixel, inside = output_pixel(
@@ -164,7 +180,7 @@ def _wide_chunk(
 
 
 @triton.jit
-def _add_chunk(
+def add_chunk(
     total: tl.tensor, chunk: tl.tensor, link: Link, first: tl.tensor, DEPTH: tl.constexpr
 ) -> tl.tensor:
     rows = link.weights + tl.arange(0, total.shape[1])[None, :] * DEPTH
@@ -188,10 +204,10 @@ def _mask(channel: tl.tensor, live: tl.tensor, E: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _stacked(tiles: tl.tuple) -> tl.tensor:
+def stacked(tiles: tl.tuple) -> tl.tensor:
     """One below the other. Their count is a power of two."""
     if len(tiles) == 1:
         return tiles[0]
     else:
-        upper, lower = _stacked(tiles[: len(tiles) // 2]), _stacked(tiles[len(tiles) // 2 :])
+        upper, lower = stacked(tiles[: len(tiles) // 2]), stacked(tiles[len(tiles) // 2 :])
         return tl.join(upper, lower).permute(2, 0, 1).reshape(2 * upper.shape[0], upper.shape[1])

@@ -40,7 +40,7 @@ class Patch(NamedTuple):
     index_type: tl.dtype
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     """What lies under a tile's patches."""
 
     x: tl.tensor  # at the tile's channels
@@ -127,7 +127,7 @@ def sum_patch(
     zero_point = read(x_zero_point, source, channel < E.channels, D.zero_point_per_channel)
     # A patch that does not exist sees an image without rows, which spares each load a comparison.
     bounds = (tl.where(live, in_size[0], 0),) + in_size[1:]
-    window = _Window(
+    window = Window(
         x + source, image, corner_of(origin, S), in_size, bounds, zero_point.to(x.dtype.element_ty)
     )
     accumulators = (load_offset(epilogue, channel, E),) * (D.height * D.width)
@@ -142,7 +142,7 @@ def sum_patch(
 @triton.jit
 def _add_step(
     accumulators: tl.tuple,
-    window: _Window,
+    window: Window,
     weights: tl.tensor,
     step: tl.tensor,
     D: tl.constexpr,
@@ -152,6 +152,7 @@ def _add_step(
     """All the taps that are unrolled."""
     last: tl.constexpr = len(S.kernel) - 1
     planes: tl.constexpr = D.weight_words * (2 if D.wide_weights else 1)
+    signed: tl.constexpr = window.padding.dtype == tl.int8
     shifts = tap_shifts(tl.cast(step, tl.int32), D.rolled, S.dilation)
     weights += step * (D.column_taps * planes * E.folded_pitch)
     loaded = ()
@@ -165,8 +166,8 @@ def _add_step(
         total = accumulators[output]
         for tap in tl.static_range(D.column_taps):
             under = words[_position(D.columns, output % D.width * S.stride[last] + tap * S.dilation[last])]  # type: ignore[var-annotated]
-            total = _add_terms(
-                total, under, loaded[tap * planes : (tap + 1) * planes], output // D.width, window, D
+            total = add_terms(
+                total, under, loaded[tap * planes : (tap + 1) * planes], output // D.width, signed, D
             )
         updated = updated + (total,)
     return updated
@@ -174,12 +175,18 @@ def _add_step(
 
 @triton.jit
 def _load_words(
-    window: _Window, shifts: tl.tuple, right: tl.tensor, D: tl.constexpr, S: tl.constexpr
+    window: Window, shifts: tl.tuple, right: tl.tensor, D: tl.constexpr, S: tl.constexpr
 ) -> tl.tuple:
-    """One input column. Words that overlap share their pairs, which the compiler works out once."""
+    """One input column."""
     rows = ()
     for row in tl.static_range(len(D.rows)):
-        rows = rows + (_load(window, shifts, tl.cast(D.rows[row], tl.int32), right, D, S),)
+        rows = rows + (load_input(window, shifts, tl.cast(D.rows[row], tl.int32), right, D, S),)
+    return words_of(rows, D)
+
+
+@triton.jit
+def words_of(rows: tl.tuple, D: tl.constexpr) -> tl.tuple:
+    """Words that overlap share their pairs, which the compiler works out once."""
     words = ()
     for i in tl.static_range(0, len(D.words), 4):
         low = pair_of(rows[D.words[i]], rows[D.words[i + 1]])
@@ -188,8 +195,8 @@ def _load_words(
 
 
 @triton.jit
-def _load(
-    window: _Window, shifts: tl.tuple, down: tl.tensor, right: tl.tensor, D: tl.constexpr, S: tl.constexpr
+def load_input(
+    window: Window, shifts: tl.tuple, down: tl.tensor, right: tl.tensor, D: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
     moved = _moved(shifts, down, right)
     if S.spread:
@@ -203,19 +210,23 @@ def _load(
 
 
 @triton.jit
-def _add_terms(
-    total: tl.tensor, words: tl.tuple, weights: tl.tuple, ROW: tl.constexpr, window: _Window, D: tl.constexpr
+def add_terms(
+    total: tl.tensor,
+    words: tl.tuple,
+    weights: tl.tuple,
+    ROW: tl.constexpr,
+    SIGNED: tl.constexpr,
+    D: tl.constexpr,
 ) -> tl.tensor:
-    signed: tl.constexpr = window.padding.dtype == tl.int8
     count: tl.constexpr = len(D.term_inputs) // D.height
     for i in tl.static_range(ROW * count, (ROW + 1) * count):
         word = words[D.term_inputs[i]]
         if D.wide_weights:
             total = dot_shorts(
-                word, weights[2 * D.term_weights[i]], weights[2 * D.term_weights[i] + 1], total, signed
+                word, weights[2 * D.term_weights[i]], weights[2 * D.term_weights[i] + 1], total, SIGNED
             )
         else:
-            total = dot_bytes(word, weights[D.term_weights[i]], total, signed)
+            total = dot_bytes(word, weights[D.term_weights[i]], total, SIGNED)
     return total
 
 

@@ -63,6 +63,21 @@ def inverted_residual(seed, kernel=3):
     return net.finish([y, net.conv(y, pick((48, 144)), activation="relu6")])
 
 
+def strided_inverted_residual(seed):
+    """With any padding. Odd seeds have an image that is wider than tall, and the next block's first layer."""
+    pick = random.Random(seed).choice
+    net = network(seed, pick((8, 16, 24)), numerics="onnx", size=pick((9, 12, 18)))
+    x = net.graph.add("max_pool", net.x, kernel_size=(1 + 3 * (seed % 2), 1), stride=1)
+    wide, padding = (
+        pick((32, 72, 96)),
+        ([(1, 1)] * 2, [(0, 1)] * 2, [(0, 0), (1, 1)], [(2, 1), (1, 3)])[seed % 4],
+    )
+    y = net.conv(x, wide, activation=pick((None, "relu6")), qparams=net.qparams())
+    y = net.conv(y, wide, 3, groups=wide, stride=2, padding=padding, activation="relu", qparams=net.qparams())
+    y = net.conv(y, pick((16, 24)))
+    return net.finish([y, net.conv(y, 48, activation="relu6")] if seed % 2 else y)
+
+
 def squeeze_excite(seed):
     net = network(seed, 48, dtype=torch.int8, numerics="onnx")
     x = net.conv(net.x, 48, 3, groups=48, qparams=net.qparams(net.random.choice((1, 48))))

@@ -56,7 +56,7 @@ class Network:
         bias = torch.tensor([self.random.randint(-999, 999) for _ in range(out)], dtype=torch.int32)
         op = "conv_transpose" if transposed else "conv"
         inputs = (x, weight, self.graph.constant(bias), residual)
-        return self.op(op, *inputs, padding=kernel // 2, groups=groups, **options)
+        return self.op(op, *inputs, groups=groups, **{"padding": kernel // 2} | options)
 
     def shuffle(self, x):
         count = self.count(x)

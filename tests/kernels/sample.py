@@ -64,7 +64,11 @@ def calls(device, capability):
     yield partial(gpuq.cat, [x, image(2, 16, 9, 9), image(2, 16, 9, 9, qparams=y)], 1, qparams=y)
     yield partial(gpuq.affine, x, torch.ones(64, device=device), qparams=y, activation="hardswish")
     yield partial(gpuq.lookup, x, random_q((256,), device=device))
-    chains = partial(blocks.bottleneck, shortcut=True), blocks.inverted_residual
+    chains = (
+        partial(blocks.bottleneck, shortcut=True),
+        blocks.inverted_residual,
+        blocks.strided_inverted_residual,
+    )
     for block in (*chains, blocks.squeeze_excite, blocks.pooled_stem, blocks.dense_block):
         graph = block(1)
         yield partial(fused, Model(graph).to(device), example(graph, device=device))

@@ -23,9 +23,11 @@ from tests.graph.blocks import (
     pooled_stem,
     squeeze_excite,
     stem,
+    strided_inverted_residual,
     table,
 )
 from tests.graph.networks import Network, example
+from tests.kernels.real_blocks import BLOCKS as BLOCKS_AT_SIZE
 from tests.support import DEVICE, assert_kernel_matches, present_gpu
 
 
@@ -43,6 +45,7 @@ BLOCKS = {
     "imported shortcut": (lambda seed: bottleneck(seed, True, True), ["shortcut(", "then-"]),
     "inverted residual": (inverted_residual, ["c1>1", "link0(", "link1("]),
     "5x5": (lambda seed: inverted_residual(seed, 5), ["k5x5", "link0("]),
+    "halo": (strided_inverted_residual, ["kept link0(", "s2x2", "link1("]),
     "squeeze-excite": (squeeze_excite, ["gated"]),
     "dense block": (dense_block, ["affine"]),
     "table": (table, ["then-lookup"]),
@@ -84,6 +87,22 @@ def test_any_candidate_of_a_fused_kernel_gives_the_reference_bits(eager, name, s
     config = random.Random(seed).choice(call.plan.spec.tunables()[0].candidates(gpu))
     assert re.search("chain|pool|mean", config.kernel)
     assert Probe(call.call, model.device).fault(launch.backend_for(model.device), [config]) is None
+
+
+@pytest.mark.parametrize(("seed", "height", "width"), [(5, 2, 2), (6, 1, 2), (7, 2, 1)])
+def test_any_patch_of_a_halo_chain_gives_the_reference_bits(eager, seed, height, width):
+    model = Model(strided_inverted_residual(seed)).to(DEVICE)
+    (call,) = fused_calls(model, 7, present_gpu())
+    config = Config("halo_chain", 64, 32, height, stages=1, columns=width)
+    assert Probe(call.call, model.device).fault(launch.backend_for(model.device), [config]) is None
+
+
+def test_the_check_at_first_use_repeats_a_halo_chain_by_its_stride():
+    model, gpu = BLOCKS_AT_SIZE["inverted 16, strided"]().to(DEVICE), gpus.typical("sm90")
+    (call,) = fused_calls(model, 256, gpu)
+    assert call.plan.config.kernel == "halo_chain"
+    probe = Probe(call.call, model.device, {0: 1, 2: 38, 3: 26})
+    assert probe.fault(launch.backend_for(model.device), call.plan.configs) is None
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -24,12 +24,12 @@ _LEAST_DEPTH = 32
 _MOST_WHOLE_CHANNELS = 256
 
 
-def _whole(channels: int) -> int:
+def whole_tile(channels: int) -> int:
     return max(power_of_two(channels), _LEAST_DEPTH)
 
 
 def link_rules(layer: Layer) -> Rules:
-    yield "a chain needs layers to follow", bool(layer.links)
+    yield "a chain needs one or two layers to follow", 1 <= len(layer.links) <= 2
     yield (
         "a chain's first layer has no shortcut, and a rounded result",
         layer.shortcut is None and layer.ends_in_bytes,
@@ -40,7 +40,7 @@ def link_rules(layer: Layer) -> Rules:
         yield "a chain needs weights without a zero point", not link.weight_zero_points
 
 
-def _link_cost(kernel: Kernel, link: Layer, pixels: int, depth: int, width: int, block_n: int) -> TileCost:
+def link_cost(kernel: Kernel, link: Layer, pixels: int, depth: int, width: int, block_n: int) -> TileCost:
     """For a tile of pixels, with `depth` inputs and `width` outputs, padding included."""
     moved = pixels * link.channels * (link.stored + link.has_residual) * max(32 / block_n, 1)
     # Each thread loads the weights and each channel's constants, and the tile passes through shared memory.
@@ -54,7 +54,7 @@ def _link_cost(kernel: Kernel, link: Layer, pixels: int, depth: int, width: int,
     )
 
 
-def _link(
+def link_of(
     tensors: Tensors | None, layer: Layer | None, rows: int, depth: int, builder: Builder
 ) -> kernels.Link | None:
     if tensors is None or layer is None:
@@ -82,7 +82,7 @@ class DenseChain(Gemm):
 
     @property
     def head(self) -> Gemm:
-        config = replace(self.config, kernel="gemm", block_n=_whole(self.layer.channels))
+        config = replace(self.config, kernel="gemm", block_n=whole_tile(self.layer.channels))
         return Gemm(replace(self.layer, links=()), config, self.gpu)
 
     @property
@@ -95,7 +95,7 @@ class DenseChain(Gemm):
 
     @property
     def chain(self) -> kernels.Chain:
-        config, narrow = self.config, _whole(self.narrow.channels) if self.narrow else 0
+        config, narrow = self.config, whole_tile(self.narrow.channels) if self.narrow else 0
         wide = cdiv(self.wide.channels, config.block_n) * config.block_n
         return kernels.Chain(config.block_m, self.head.config.block_n, config.block_n, wide, narrow, 2)
 
@@ -164,12 +164,12 @@ class DenseChain(Gemm):
 
     def tile_cost(self) -> TileCost:
         c, costs = self.chain, [self.head.tile_cost()]
-        costs.append(_link_cost(self, self.wide, c.block_m, c.whole, c.wide, c.chunk))
+        costs.append(link_cost(self, self.wide, c.block_m, c.whole, c.wide, c.chunk))
         if self.narrow is not None:
-            costs.append(_link_cost(self, self.narrow, c.block_m, c.wide, c.narrow, c.narrow))
+            costs.append(link_cost(self, self.narrow, c.block_m, c.wide, c.narrow, c.narrow))
         if (shortcut := self._shortcut) is not None:
             layer, depth = replace(shortcut.layer, stored=False), shortcut.block_sum
-            cost = _link_cost(self, layer, c.block_m, depth, c.wide, c.chunk)
+            cost = link_cost(self, layer, c.block_m, depth, c.wide, c.chunk)
             costs.append(cost._replace(l2_bytes=cost.l2_bytes + c.block_m * depth, waits=1))
         return TileCost(*map(sum, zip(*costs)))
 
@@ -182,8 +182,8 @@ class DenseChain(Gemm):
             launch(
                 kernels.conv_chain,
                 [self.tiles],
-                wide=_link(wide, self.wide, c.wide, c.whole, builder),
-                narrow=_link(narrow, self.narrow, c.narrow, c.wide, builder),
+                wide=link_of(wide, self.wide, c.wide, c.whole, builder),
+                narrow=link_of(narrow, self.narrow, c.narrow, c.wide, builder),
                 C=c,
                 WIDE=wide.epilogue,
                 NARROW=narrow and narrow.epilogue,
@@ -221,7 +221,9 @@ class DepthwiseChain(Depthwise):
     @property
     def chain(self) -> kernels.Chain:
         pixels, wide = self.config.block_m * self.outputs, self.wide.channels if self.wide else 0
-        whole = _whole(self.narrow.channels) if self.wide else max(power_of_two(self.narrow.channels), VECTOR)
+        whole = (
+            whole_tile(self.narrow.channels) if self.wide else max(power_of_two(self.narrow.channels), VECTOR)
+        )
         # Up to 64 outputs for each thread, in chunks that waste few channels.
         chunks = [n for n in (128, 64, 32) if n * pixels <= 64 * self.threads and -wide % n <= wide / 8]
         chunk = (*chunks, 32)[0]
@@ -266,24 +268,27 @@ class DepthwiseChain(Depthwise):
     def tile_cost(self) -> TileCost:
         c = self.chain
         costs = [super().tile_cost()] * (self.depth // self.config.block_n)
-        costs.append(_link_cost(self, self.narrow, c.block_m, self.depth, c.whole, c.whole))
+        costs.append(link_cost(self, self.narrow, c.block_m, self.depth, c.whole, c.whole))
         if self.wide is not None:
-            costs.append(_link_cost(self, self.wide, c.block_m, c.whole, c.wide, c.chunk))
+            costs.append(link_cost(self, self.wide, c.block_m, c.whole, c.wide, c.chunk))
         return TileCost(*map(sum, zip(*costs)))
 
+    @property
+    def multiplies(self) -> int:
+        c = self.chain
+        return self.tiles * c.block_m * c.whole * (self.depth + c.wide)
+
     def launch(self, tensors: Tensors, builder: Builder) -> None:
+        arguments = self.arguments(tensors, builder)
+        builder.add(launch(kernels.depthwise_chain, [self.tiles], multiplies=self.multiplies, **arguments))
+
+    def arguments(self, tensors: Tensors, builder: Builder) -> dict[str, Any]:
         c, (narrow, wide) = self.chain, (*tensors.links, None)[:2]
         assert narrow is not None
-        builder.add(
-            launch(
-                kernels.depthwise_chain,
-                [self.tiles],
-                multiplies=self.tiles * c.block_m * c.whole * (self.depth + c.wide),
-                narrow=_link(narrow, self.narrow, c.whole, self.depth, builder),
-                wide=_link(wide, self.wide, c.wide, c.whole, builder),
-                C=c,
-                NARROW=narrow.epilogue,
-                WIDE=wide and wide.epilogue,
-                **self.arguments(tensors, builder),
-            )
-        )
+        return {
+            "narrow": link_of(narrow, self.narrow, c.whole, self.depth, builder),
+            "wide": link_of(wide, self.wide, c.wide, c.whole, builder),
+            "C": c,
+            "NARROW": narrow.epilogue,
+            "WIDE": wide and wide.epilogue,
+        } | super().arguments(tensors, builder)

@@ -14,6 +14,7 @@ from gpuq.ops.conv.chain import DenseChain, DepthwiseChain
 from gpuq.ops.conv.depthwise import Depthwise
 from gpuq.ops.conv.float_gemm import FloatGemm
 from gpuq.ops.conv.gemm import Gemm, PersistentGemm
+from gpuq.ops.conv.halo import HaloChain
 from gpuq.ops.conv.hopper import Hopper
 from gpuq.ops.conv.hopper_chain import HopperChain
 from gpuq.ops.conv.kernel import LOAD_LATENCY_SECONDS, Kernel
@@ -34,6 +35,7 @@ KERNELS: dict[str, type[Kernel]] = {
     "depthwise": Depthwise,
     "chain": DenseChain,
     "depthwise_chain": DepthwiseChain,
+    "halo_chain": HaloChain,
     "conv_max_pool": ConvMaxPool,
     "depthwise_mean": DepthwiseMean,
 }

@@ -156,9 +156,10 @@ class Fused(Op, internal=True):
         axes, pool = self.stages[0].conv.resizable(), self.stages[-1].pool
         if isinstance(pool, AvgPool):  # its window would not cover an image of another size
             return {0: axes[0]}
-        return (
-            axes if pool is None else {axis: axes[axis].then(rule) for axis, rule in pool.resizable().items()}
-        )
+        sliding = [stage.conv for stage in self.stages[1:] if not stage.conv.layers[0].pointwise]
+        for op in filter(None, (*sliding, pool)):
+            axes = {axis: axes[axis].then(rule) for axis, rule in op.resizable().items()}
+        return axes
 
     def followers(self) -> dict[int, tuple[int, ...]]:
         found = dict.fromkeys(self.written(), (1,) * len(self.shape))

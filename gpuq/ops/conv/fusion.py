@@ -26,7 +26,7 @@ from gpuq.runtime import tables
 from gpuq.runtime.call import Call, data_of
 from gpuq.runtime.trace import KernelStep, Step, Trace
 
-_LONGEST_CHAIN = 3
+_LONGEST_CHAIN = 4
 _heeded: ContextVar[Container[str] | None] = ContextVar("heeded", default=None)
 
 

@@ -108,7 +108,7 @@ class Layer:
     affine: bool = False  # before it
     shortcut: "Layer | None" = None  # the layer that gives its residual
     follower: str | None = None  # "lookup", or the numerics of an add
-    links: tuple["Layer", ...] = ()  # the 1x1 layers after it
+    links: tuple["Layer", ...] = ()  # the layers after it: 1x1, but for a halo chain's first
     pool: str | None = None  # the "max" of windows of its result, or the "mean" of each image
     windows: PoolWindows | None = None
     stored: bool = True  # False if only the next link or the pool reads its result
