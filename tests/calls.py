@@ -4,6 +4,7 @@ import torch
 
 import gpuq
 from gpuq import QParams, QTensor, nn, ranges
+from gpuq.ops.channel_lookup import channel_lookup
 from tests.support import DEVICE, random_q
 
 Q, Y = QParams(0.03, 3), QParams(0.11, 130, torch.uint8)
@@ -16,6 +17,7 @@ PACKED = gpuq.pack(WEIGHT, BIAS)
 TRANSPOSED = gpuq.pack(random_q((4, 2, 2, 2), QParams([0.004, 0.002], axis=1), seed=2), groups=2)
 DENSE = random_q((5, 6), QParams(torch.tensor(0.004, device=DEVICE), 120, torch.uint8), seed=3)
 TABLE = random_q((256,), Y, seed=4)
+TABLES = random_q((3, 256), Y, seed=5)
 
 
 def batch(n=2, seed=0):
@@ -62,6 +64,7 @@ CALLS = {
     "mul": lambda t: gpuq.mul(q(t), q(t, Y), qparams=QParams(t.abs().amax() / 50)),
     "affine": lambda t: gpuq.affine(q(t), BIAS, None, qparams=Y, activation="silu"),
     "lookup": lambda t: gpuq.lookup(q(t), TABLE),
+    "channel_lookup": lambda t: channel_lookup(q(t), TABLES, channels=(2, 1, 0)),
     "pad": lambda t: gpuq.pad(q(t), (1, 2, 0, -1), value=-0.5),
     "resize": lambda t: gpuq.resize(q(t), scale_factor=1.5, mode="bilinear"),
     "group_norm": lambda t: gpuq.group_norm(

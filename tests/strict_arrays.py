@@ -9,12 +9,12 @@ from torch.utils._pytree import tree_map
 # What CuPy 14 has, with the arguments that the reference passes. Check its source before adding to these.
 FUNCTIONS = {np.any, np.arange, np.clip, np.concatenate, np.empty_like, np.expand_dims}
 FUNCTIONS |= {np.full_like, np.moveaxis, np.nan_to_num, np.ones_like, np.repeat, np.stack, np.take, np.tile}
-FUNCTIONS |= {np.where, np.zeros_like}
+FUNCTIONS |= {np.broadcast_to, np.where, np.zeros_like}
 UFUNCS = {np.absolute, np.add, np.bitwise_and, np.ceil, np.copysign, np.divide, np.equal, np.exp, np.floor}
 UFUNCS |= {np.floor_divide, np.fmax, np.fmin, np.frexp, np.greater, np.isfinite, np.ldexp, np.left_shift}
 UFUNCS |= {np.less, np.less_equal, np.matmul, np.maximum, np.minimum, np.multiply, np.negative, np.remainder}
 UFUNCS |= {np.right_shift, np.rint, np.sign, np.subtract, np.trunc}
-UFUNCS |= {np.bitwise_or, np.greater_equal, np.invert, np.not_equal}
+UFUNCS |= {np.bitwise_or, np.greater_equal, np.invert, np.not_equal, np.sqrt}
 METHODS = [
     "astype",
     "copy",

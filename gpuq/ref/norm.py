@@ -47,7 +47,7 @@ def group_norm(
     centered = x.centered(np.int32).reshape(images, groups, -1, pixels)
     first, second = (term.sum(3, dtype=np.int64) for term in (centered, centered * centered))
 
-    scale = np.broadcast_to(x.scale.reshape(-1), channels).astype(np.float64).reshape(groups, -1)
+    scale = np.broadcast_to(x.scale.reshape(-1), (channels,)).astype(np.float64).reshape(groups, -1)
     unit = scale.max(1, keepdims=True)
     count = pixels * channels // groups
     ratio, one = scale / unit, 2.0 ** fraction_bits(count)

@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 from triton.compiler import ASTSource, CompiledKernel
 from triton.errors import TritonError
-from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon._runtime import GluonASTSource, GluonJITFunction
 
 from gpuq.core.operand import VECTOR, Operand
 from gpuq.runtime.launches import Const, Counters, Descriptor, Launch, Multiple, tuple_like
@@ -112,7 +112,7 @@ def compile_launch(step: Launch, capability: int) -> CompiledKernel:
         types, constants, divisors = _signature(step)
         attributes = {path: [["tt.divisibility", divisor]] for path, divisor in divisors.items()}
         constants = {path: _with_constexpr_fields(value) for path, value in constants.items()}
-        is_gluon = step.kernel.is_gluon()
+        is_gluon = isinstance(step.kernel, GluonJITFunction)
         source = (_GluonSource if is_gluon else _Source)(
             step.kernel, dict(zip(step.kernel.arg_names, types)), constants, attributes
         )
