@@ -22,6 +22,7 @@ from gpuq.kernels.arithmetic import (
     widen,
 )
 from gpuq.kernels.rounding import (
+    PACKED,
     Output,
     Rounding,
     add_bytes,
@@ -229,7 +230,7 @@ def affine_by(values: tl.tuple, reciprocal: tl.tensor, OPTIONS: tl.constexpr) ->
     real = _centered(data, zero_point).to(tl.float32) * scale * widen(values[3]) + widen(values[4])
     real = curve(real, tl.full((), 1.0, tl.float32), y.slope, OPTIONS.activation)
     steps = in_steps(real, y.scale, reciprocal, OPTIONS.moderate)
-    if OPTIONS.packed is None:
+    if OPTIONS.packed is None or steps.numel < PACKED:
         return round_steps(steps, y, OPTIONS.activation).to(OPTIONS.dtype)
     else:
         return finish_packed(

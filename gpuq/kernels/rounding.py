@@ -13,6 +13,8 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 # Adding it to a small float rounds that to a whole number, ties to even, and leaves it in the low bits.
 _ROUNDER, _ROUNDER_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 
+# Triton refuses packed PTX for a tensor of fewer values, as a broadcast operand may be.
+PACKED = tl.constexpr(4)
 # Four floats to four bytes, with saturation. From sm86 on, ptxas makes one F2IP of each pair.
 _PACK = """{{
 .reg .s32 q<4>; .reg .b32 upper;
@@ -174,7 +176,7 @@ def add_bytes(data: tl.tensor, start: tl.tensor, like: tl.tensor) -> tl.tensor:
 
     The int32 `like` is not read. It makes Triton bring the bytes to its layout, and not the sums.
     """
-    if _INTERPRETED:
+    if _INTERPRETED or data.numel < PACKED:
         return start + data.to(tl.int32)
     else:
         code: tl.constexpr = _UNPACKS[1 * (data.dtype == tl.uint8)]

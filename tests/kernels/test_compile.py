@@ -40,6 +40,8 @@ def forms_that_the_interpreter_skips():
     )
     for y in (QParams(0.5, 3), QParams(0.5, 3, torch.uint8)):
         yield lambda y=y: gpuq.conv2d(x, weight, qparams=y, activation="relu6")
+    pair = QTensor(random_q((1, 2), device="cpu").data.expand(3, 2), x.qparams)  # too few to pack
+    yield lambda: gpuq.affine(pair, None, None, qparams=x.qparams)
     huge = QTensor(torch.empty(2**31 + 64, dtype=torch.int8).as_strided(x.shape, (2**31, 1, 0, 0)), x.qparams)
     yield lambda: gpuq.add(huge, huge, qparams=x.qparams)
 

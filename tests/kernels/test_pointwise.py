@@ -101,6 +101,17 @@ def test_add_sub_and_mul(rng):
     )
 
 
+@pytest.mark.parametrize("narrow", [(1, 2), (3, 1)])
+@pytest.mark.parametrize("numerics", draws.NUMERICS)
+def test_a_broadcast_operand_of_fewer_values_than_a_word(narrow, numerics):
+    a, y = random_q((3, 2)), QParams(0.05, 3)
+    b = random_q(narrow, seed=1)
+    assert_kernel_matches(gpuq.add, a, b, qparams=y, numerics=numerics)
+    assert_kernel_matches(gpuq.mul, b, a, qparams=y, numerics=numerics)
+    expanded = QTensor(b.data.expand(3, 2), b.qparams)
+    assert_kernel_matches(gpuq.affine, expanded, torch.tensor([0.5, -2.0], device=DEVICE), None, qparams=y)
+
+
 @draws.cases(30)
 def test_affine(rng):
     shape = [2, rng.choice([1, 3, 32]), *any_shape(rng)[:2]]
