@@ -55,6 +55,7 @@ class Gemm(NamedTuple):
     hides_inputs: bool  # from Triton's prefetching
     index_type: tl.dtype
     affine: Options | None  # of the one that is applied to the input
+    pins_affine: bool  # to the layout of the load
 
 
 class Operands(NamedTuple):
@@ -359,6 +360,10 @@ def input_tile(
         inputs = gated(inputs, operands.gate, image, first_k + lane, inside, E.rounding is not None)
     if G.affine is not None:
         inputs = with_affine(inputs, operands.affine, first_k + lane, G.depth, G.affine)
+    if G.pins_affine:
+        # Triton would move the affine to the product's operand, where each warp that shares a row repeats it,
+        # and spills. It moves nothing past an operation with side effects, and ptxas drops this one.
+        inputs = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [inputs], inputs.dtype, False, 4)
     return signed(inputs)
 
 

@@ -94,5 +94,6 @@ BLOCKS = {
     "inverted 192": lambda: inverted(192, 7),
     "inverted 160": lambda: inverted(160, 7),
     "dense 416": lambda: dense(416, 28),
+    "dense 512": lambda: dense(512, 14),
     "excited 40": lambda: inverted(40, 28, 5, excited=True),
 }

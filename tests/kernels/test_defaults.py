@@ -54,24 +54,27 @@ def test_the_check_gives_each_hopper_group_a_second_tile():
         assert kernel.row_tiles * kernel.together >= 4 and layer.pixels < call.layers[0].pixels
 
 
-def long_formulas(gpu):
-    """Layers whose epilogues would spill in the largest tiles of the Hopper kernel."""
-    for channels, size, zero_point, keywords in (
-        (64, 56, 0, {"activation": "silu"}),
-        (128, 28, 100, {"numerics": "tflite"}),
+def crowded_layers(gpu):
+    """Layers that would spill in sm90's fastest tiles: by their formula, their borders or a split."""
+    for batch, channels, size, out, padding, zero_point, keywords in (
+        (256, 64, 56, 64, 1, 0, {"activation": "silu"}),
+        (256, 128, 28, 128, 1, 100, {"numerics": "tflite"}),
+        (32, 512, 14, 512, 1, 0, {}),
+        (256, 512, 7, 4096, 0, 0, {}),
     ):
-        data = torch.empty((256, channels, size, size), dtype=torch.int8, memory_format=torch.channels_last)
-        weight = random_q((channels, channels, 3, 3), QParams(0.01, zero_point), device="cpu")
+        data = torch.empty((batch, channels, size, size), dtype=torch.int8, memory_format=torch.channels_last)
+        kernel = 3 if padding else size
+        weight = random_q((out, channels, kernel, kernel), QParams(0.01, zero_point), device="cpu")
         with launch.dry_run(gpu) as dry:
             gpuq.conv2d(
-                QTensor(data, QParams(0.1, 3)), weight, padding=1, qparams=QParams(0.3, 5), **keywords
+                QTensor(data, QParams(0.1, 3)), weight, padding=padding, qparams=QParams(0.3, 5), **keywords
             )
         plan = dry.calls[-1][0]
         yield plan.launches[-1], kernel_for(plan.spec.layers[0], plan.config, gpu)
 
 
 def report_resources(arch, seed):
-    """For the defaults that need the most registers, and a sample of the others."""
+    """For the defaults that need the most registers or apply an affine, and a sample of the others."""
     gpu, kernels = gpus.typical(arch), {}
     for build in BLOCKS.values():
         model = build()
@@ -81,7 +84,8 @@ def report_resources(arch, seed):
     ordered = sorted(kernels.values(), key=lambda pair: -pair[1].registers)
     half = _SAMPLED_LAYERS // 2
     chosen, report = ordered[:half] + random.Random(seed).sample(ordered[half:], half), []
-    for step, kernel in [*chosen, *(long_formulas(gpu) if arch == "sm90" else ())]:
+    chosen += [pair for pair in ordered if pair[1].layer.affine]
+    for step, kernel in [*chosen, *(crowded_layers(gpu) if arch == "sm90" else ())]:
         compiled = compiler.compile_launch(step, gpu.capability)
         used, is_gluon = compiler.resources(compiled), step.kernel.is_gluon()
         report.append(

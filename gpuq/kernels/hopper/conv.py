@@ -116,13 +116,12 @@ def _consume(
     C: gl.constexpr,
 ) -> None:
     wait_for_inputs()  # the first warps have, but no barrier is said to pass that on
-    first_round, first_channel = start_of(T, E.channels)
-    first_channel = pinned(first_channel // T.block_n) * T.block_n  # still a known multiple, for wide stores
+    first_round, _ = start_of(T, E.channels)
     # As tensors, so that Triton's front end builds what follows only once. They still fold to constants.
     group, member = gl.to_tensor(GROUP), gl.to_tensor(GROUP if T.together == 2 else 0)
     index = group - member
     while first_round + index * work.walkers < work.rounds:
-        tile = corners((first_round + index * work.walkers) * T.together + member, work, T)
+        tile, first_channel = _place(index, member, work, T, E)
         sums = ()
         for strip in gl.static_range(T.strips):
             sums = sums + (warpgroup_mma_init(_start(tile[strip], first_channel, head, T, S, E)),)
@@ -137,6 +136,8 @@ def _consume(
         if T.together == 1:
             mbarrier.arrive(turns.index(1 - GROUP))
 
+        if T.strips * T.block_n > 256:  # beside the largest sums, no register is free to keep these
+            tile, first_channel = _place(pinned(index), member, work, T, E)
         strips, pixels = (), ()
         for strip in gl.static_range(T.strips):
             strips = strips + (_ended(sums, strip, head.weight_zero_points, first_channel, T),)
@@ -149,6 +150,16 @@ def _consume(
         if C is not None:
             run_links(link_args, links, pixels, first_channel, index, group, C)
         index += 2 // T.together
+
+
+@gluon.jit
+def _place(
+    index: gl.tensor, member: gl.tensor, work: Work, T: gl.constexpr, E: gl.constexpr
+) -> tuple[gl.tuple, gl.tensor]:
+    """A tile's corners and its first channel, which stays a known multiple, for wide stores."""
+    first_round, first_channel = start_of(T, E.channels)
+    tile = corners((first_round + index * work.walkers) * T.together + member, work, T)
+    return tile, pinned(first_channel // T.block_n) * T.block_n
 
 
 @gluon.jit

@@ -170,6 +170,8 @@ class TensorCoreKernel(Kernel):
             gate = config.block_m * config.block_k / self.threads + 32 - spare
         if layer.shortcut is not None:  # its rounded tile waits through the main loop
             per_output, addresses = per_output + 0.6, addresses + 32
+        if config.split_k > 1:  # the last block holds the total and a part
+            per_output = max(per_output, 2)
         return int(24 + constants + addresses + gate + self.outputs_per_thread * per_output)
 
     def tile_cost(self) -> TileCost:
@@ -279,6 +281,11 @@ class Gemm(TensorCoreKernel):
             )
         )
 
+    @property
+    def warps_share_rows(self) -> bool:
+        """Only `wgmma` gives each warp its own 16 rows of the input."""
+        return self.gpu.capability != 90 or self.config.block_m < 16 * max(self.config.warps, 4)
+
     def gemm_arguments(
         self, tensors: Tensors, builder: Builder, partial_sums: Operand | None = None
     ) -> dict[str, Any]:
@@ -302,6 +309,7 @@ class Gemm(TensorCoreKernel):
             self.gpu.capability < 90 and not INTERPRETED,
             index_type(partial_sums, whole_matrix, *tensors.pointers),
             options,
+            layer.affine and self.warps_share_rows and not INTERPRETED,
         )
         # A long loop stays rolled, with few registers, only if its count is not compiled in.
         steps = Const(self.steps) if self.steps <= _UNROLLED_STEPS else self.steps

@@ -192,7 +192,9 @@ class Hopper(Kernel):
     def registers(self) -> int:
         centering = 8 * self.strips + 24 + 16 * self.layer.has_residual
         sums = self.outputs_per_thread + self.layer.weight_zero_points * centering
-        return sums + part_registers(self.layer, self.strips, self.outputs_per_thread > 128)
+        # Where a strip has several columns, each of them loads its own correction for the borders.
+        corrections = 40 * (self.layer.padding == "row" and self.box[1] > 1)
+        return sums + max(part_registers(self.layer, self.strips, self.outputs_per_thread > 128), corrections)
 
     @property
     def serial_share(self) -> float:
