@@ -58,6 +58,8 @@ def test_any_linear_layer(rng):
         "192x64x64 w4 s3 reuse",
         "128x64x64 w8 s2 persistent reuse",
         "128x128x64 w4 s5 persistent",
+        "192x128x64 w4 s3",
+        "192x128x64 w8 s3",
     ],
 )
 def test_each_block_takes_its_share_of_the_tiles(text, rounds):

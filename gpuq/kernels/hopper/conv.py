@@ -116,7 +116,7 @@ def _consume(
     C: gl.constexpr,
 ) -> None:
     wait_for_inputs()  # the first warps have, but no barrier is said to pass that on
-    first_round, _ = start_of(T, E.channels)
+    first_round = start_of(T, E.channels)[0]
     # As tensors, so that Triton's front end builds what follows only once. They still fold to constants.
     group, member = gl.to_tensor(GROUP), gl.to_tensor(GROUP if T.together == 2 else 0)
     index = group - member
