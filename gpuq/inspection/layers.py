@@ -49,7 +49,7 @@ def _twins(call: PlannedCall, gpu: Gpu) -> dict[str, list[Launch]]:
 
 def _has_plain_epilogue(call: PlannedCall) -> bool:
     spec = call.plan.spec
-    if not isinstance(spec, Weighted) or spec.formula != "float32":
+    if not isinstance(spec, Weighted) or spec.formula != "float32" or spec.y is None:
         return False
     return spec.finish.activation in (None, "relu") and spec.residual is None and spec.y.axis is None
 

@@ -92,6 +92,17 @@ def test_each_layer_is_described(layers):
     assert first.traffic > 256 * (2 * 3 * 224 * 224 + 64 * 56 * 56) * 1.2  # its input is staged
 
 
+def test_layers_that_read_or_return_floats_are_described(tmp_path):
+    padded = torch.nn.Conv2d(32, 32, 3, padding=1)
+    source = torch.nn.Sequential(padded, torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(32 * 64, 10))
+    model = gpuq.quantize_model(source.eval(), torch.randn(4, 32, 8, 8), check=False)
+    gpuq.save(model, tmp_path / "model.gpuq")
+    done = run_python("-m", "gpuq", "inspect", tmp_path / "model.gpuq", "--json", "--strict", "--traceback")
+    assert done.returncode == 0, done.stderr
+    first, last = (layer for layer in json.loads(done.stdout)["layers"] if layer["kind"])
+    assert first["plain_ending"] and first["main_loops"] and not last["plain_ending"]
+
+
 def test_names_from_a_file_stay_text(layers, capsys):
     print_layers(layers)
     print_figures(figures(layers, 256))
