@@ -138,12 +138,12 @@ class TensorCoreKernel(Kernel):
 
     @property
     def _tile_bytes(self) -> tuple[int, int, int]:
-        """Of one step's inputs, its weights, and the result."""
+        """Of one step's inputs with their channels' constants, its weights, and the result."""
         layer, config = self.layer, self.config
         weight_rows = config.block_n + kernels.ONES_ROWS.value * layer.weight_zero_points
         itemsize = 4 if config.split_k > 1 else max(layer.itemsize, layer.residual_itemsize)
         return (
-            config.block_k * (config.block_m * (1 + layer.gated) + 24 * layer.affine),
+            config.block_k * (config.block_m * (1 + layer.gated) + 12 * layer.gated + 24 * layer.affine),
             weight_rows * config.block_k,
             config.block_m * config.block_n * itemsize,
         )
