@@ -68,10 +68,22 @@ def link_of(
     return kernels.Link(builder.derive(tensors.weight, ("link", rows, depth), padded), tensors.args)
 
 
-class DenseChain(Gemm):
-    """The first layer's tile has all its channels. `config.block_n` is a chunk of the second layer's."""
+class Bottleneck(Kernel):
+    """A chain in which a dense layer is followed by a wide one, and perhaps a narrow one."""
 
     runs_chains = True
+
+    @property
+    def wide(self) -> Layer:
+        return self.layer.links[0]
+
+    @property
+    def narrow(self) -> Layer | None:
+        return (*self.layer.links[1:], None)[0]
+
+
+class DenseChain(Bottleneck, Gemm):
+    """The first layer's tile has all its channels. `config.block_n` is a chunk of the second layer's."""
 
     @classmethod
     def candidates(cls, layer: Layer, gpu: Gpu) -> Iterator[Config]:
@@ -84,14 +96,6 @@ class DenseChain(Gemm):
     def head(self) -> Gemm:
         config = replace(self.config, kernel="gemm", block_n=whole_tile(self.layer.channels))
         return Gemm(replace(self.layer, links=()), config, self.gpu)
-
-    @property
-    def wide(self) -> Layer:
-        return self.layer.links[0]
-
-    @property
-    def narrow(self) -> Layer | None:
-        return (*self.layer.links[1:], None)[0]
 
     @property
     def chain(self) -> kernels.Chain:

@@ -7,7 +7,7 @@ from typing import Any
 from gpuq.core.config import Config
 from gpuq.core.operand import VECTOR
 from gpuq.kernels.hopper.links import Chain, LinkArgs, LinkMaps
-from gpuq.ops.conv.chain import link_rules
+from gpuq.ops.conv.chain import Bottleneck, link_rules
 from gpuq.ops.conv.gemm import tensor_seconds
 from gpuq.ops.conv.hopper import (
     GROUP_THREADS,
@@ -32,9 +32,7 @@ def _whole(channels: int) -> int:
     return max(power_of_two(channels), PART)
 
 
-class HopperChain(Hopper):
-    runs_chains = True
-
+class HopperChain(Bottleneck, Hopper):
     @classmethod
     def _tiles(cls, layer: Layer) -> Iterator[Config]:
         for strips in (1, 2, 4):
@@ -55,14 +53,6 @@ class HopperChain(Hopper):
                 and not shortcut.unsigned
                 and (shortcut.pointwise or not is_flat),
             )
-
-    @property
-    def wide(self) -> Layer:
-        return self.layer.links[0]
-
-    @property
-    def narrow(self) -> Layer | None:
-        return (*self.layer.links[1:], None)[0]
 
     @property
     def wide_parts(self) -> int:
