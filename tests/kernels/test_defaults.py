@@ -4,6 +4,7 @@ import json
 import random
 import sys
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -15,12 +16,14 @@ from gpuq.inspection.planning import planned_calls
 from gpuq.ops.conv.choices import kernel_for
 from gpuq.runtime import compiler
 from gpuq.runtime.backend import Backend
+from gpuq.runtime.launches import cdiv
 from gpuq.runtime.probe import Probe
 from tests.kernels import draws
 from tests.kernels.real_blocks import BLOCKS
 from tests.support import DEVICE, ROOT, present_gpu, random_q, run_python
 
 BATCHES = (1, 32, 256)
+ARCHS = ("sm80", "sm86", "sm89", "sm90", "sm120")
 _SAMPLED_LAYERS = 8
 
 
@@ -52,6 +55,17 @@ def test_the_check_gives_each_hopper_group_a_second_tile():
         (layer,) = Probe.of_kernels(call.call, call.plan, Backend(gpu)).call.spec.layers
         kernel = kernel_for(layer, call.plan.config, gpu)
         assert kernel.row_tiles * kernel.together >= 4 and layer.pixels < call.layers[0].pixels
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_processor_with_several_tiles_holds_two_blocks_or_warp_groups(name):
+    model = BLOCKS[name]()
+    for gpu, batch in product(map(gpus.typical, ARCHS), (32, 256)):
+        for call in (call for call in planned_calls(model, batch, gpu) if call.layers):
+            config = call.plan.config
+            kernel = kernel_for(call.layers[0], config, gpu)
+            groups = 2 if config.kernel.startswith("hopper") else cdiv(config.warps, 4)
+            assert kernel.tiles_per_processor == 1 or groups * kernel.resident_blocks > 1, (gpu.arch, config)
 
 
 def crowded_layers(gpu):
@@ -101,7 +115,7 @@ def report_resources(arch, seed):
     print(json.dumps(report))
 
 
-@pytest.mark.parametrize("arch", ["sm80", "sm86", "sm89", "sm90", "sm120"])
+@pytest.mark.parametrize("arch", ARCHS)
 def test_no_default_spills_and_the_estimates_hold(arch):
     done = run_python("-m", __name__, arch, draws.SEED, cwd=ROOT)
     assert done.returncode == 0, done.stderr

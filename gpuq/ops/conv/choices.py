@@ -132,10 +132,11 @@ class Choices:
 
 @lru_cache(maxsize=1024)
 def ranking(choices: Choices, gpu: Gpu) -> tuple[Config, ...]:
-    """Those that leave most of the card idle come last."""
+    """Those that leave most of the card idle come last, after those that overlap nothing."""
 
-    def rank(config: Config) -> tuple[bool, float]:
-        return not kernel_for(choices.layer, config, gpu).fills_the_card, choices.seconds(config, gpu)
+    def rank(config: Config) -> tuple[bool, bool, float]:
+        kernel = kernel_for(choices.layer, config, gpu)
+        return not kernel.fills_the_card, not kernel.overlaps_its_tiles, choices.seconds(config, gpu)
 
     return tuple(sorted(choices.candidates(gpu), key=rank))
 

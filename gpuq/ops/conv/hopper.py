@@ -170,6 +170,11 @@ class Hopper(Kernel):
         return 1
 
     @property
+    def overlaps_its_tiles(self) -> bool:
+        """Its block has two groups of `config.warps`."""
+        return True
+
+    @property
     def outputs_per_thread(self) -> int:
         return self.config.block_m * self.config.block_n // GROUP_THREADS
 

@@ -123,6 +123,11 @@ class Kernel(ABC):
         return 2 * self.tiles >= self.gpu.processors
 
     @property
+    def overlaps_its_tiles(self) -> bool:
+        """False where a lone group of warps takes tile after tile, so that nothing runs while it rounds."""
+        return self.tiles_per_processor == 1 or self.resident_blocks > 1 or self.config.warps >= 8
+
+    @property
     def row_tiles(self) -> int:
         return cdiv(self.layer.pixels, self.config.block_m)
 

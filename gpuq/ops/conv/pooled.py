@@ -85,8 +85,10 @@ class ConvMaxPool(TensorCoreKernel):
 
     @property
     def shared_memory(self) -> int:
-        config = self.config
-        return config.stages * self.inputs + config.block_n * (self.block_sum + 2 * config.block_m)
+        """The older tensor cores hold one stage in registers, but pass more of their sums between warps."""
+        config, older = self.config, not self.gpu.multiplies_from_shared
+        results = (4 if older else 2) * config.block_m
+        return max(config.stages - older, 1) * self.inputs + config.block_n * (self.block_sum + results)
 
     @property
     def registers(self) -> int:

@@ -1,6 +1,7 @@
 """The implicit GEMM that reuses its input across taps. A tile has `config.columns` patches."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 from gpuq.core.config import Config
@@ -21,11 +22,14 @@ class ReusingGemm(Gemm):
 
     @classmethod
     def candidates(cls, layer: Layer, gpu: Gpu) -> Iterator[Config]:
-        if gpu.multiplies_from_shared or layer.slide.kernel[0] == 1:
+        if gpu.multiplies_from_shared or len(layer.out_size) != 2 or layer.slide.kernel[0] == 1:
             return
         for rows, columns, block_n, block_k in product((2, 4), (32, 64, 128), (32, 64, 128), (32, 64)):
             for warps in (4, 8) * (block_n < 2 * max(layer.width, 32)):
-                yield Config("gemm", rows * columns, block_n, block_k, warps, columns=columns, reuse=True)
+                config = Config("gemm", rows * columns, block_n, block_k, warps, columns=columns, reuse=True)
+                yield config
+                if not cls(layer, config, gpu).overlaps_its_tiles:  # two stages may leave room for two blocks
+                    yield replace(config, stages=2)
 
     def rules(self) -> Rules:
         layer, config, s = self.layer, self.config, self.layer.slide
