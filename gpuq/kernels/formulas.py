@@ -49,6 +49,13 @@ class Options(NamedTuple):
     dtype: tl.dtype | None = None  # of the result
 
 
+class MulAdd(NamedTuple):
+    mul: Options  # with the product's `dtype`
+    add: Options
+    as_uint8: tuple[bool, bool]  # of each
+    place: int  # of the product's data, among the add's values
+
+
 @triton.jit
 def _operand(values: tl.tuple, FIRST: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     return values[FIRST], widen(values[FIRST + 1]), widen(values[FIRST + 2])
@@ -196,6 +203,15 @@ def add_as_uint8(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def mul_as_uint8(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
     return mul(_as_uint8(values), OPTIONS) - 128
+
+
+@triton.jit
+def mul_add(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    """The eleven values of a multiply, and then those of the add of its rounded result."""
+    factors, terms = values[:11], values[11:]
+    product = mul_as_uint8(factors, OPTIONS.mul) if OPTIONS.as_uint8[0] else mul(factors, OPTIONS.mul)
+    terms = terms[: OPTIONS.place] + (product.to(OPTIONS.mul.dtype),) + terms[OPTIONS.place :]
+    return add_as_uint8(terms, OPTIONS.add) if OPTIONS.as_uint8[1] else add(terms, OPTIONS.add)
 
 
 @triton.jit

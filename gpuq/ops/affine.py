@@ -5,7 +5,6 @@ from math import prod
 from typing import Any, NamedTuple, Self
 
 import torch
-import triton.language as tl
 
 from gpuq.core import checks
 from gpuq.core.op import Pointwise, Resizable
@@ -24,6 +23,7 @@ from gpuq.quant import QParams, QTensor, unchecked
 from gpuq.ref import pointwise as ref
 from gpuq.ref.epilogue import Finish
 from gpuq.ref.values import Array
+from gpuq.runtime.launches import TRITON_TYPES
 from gpuq.runtime.plan import Builder
 
 
@@ -101,7 +101,7 @@ class Affine(Pointwise):
             curved=finish.curved,
             moderate=y.is_moderate,
             packed=packed,
-            dtype=tl.uint8 if y.dtype == torch.uint8 else tl.int8,
+            dtype=TRITON_TYPES[y.dtype],
         )
 
 

@@ -84,6 +84,15 @@ class Binary(Pointwise):
     in_place = (0, 1)
     input_count = 2
 
+    @property
+    def formula_options(self) -> formulas.Options:
+        return formulas.Options(self.numerics, self.finish.activation, self.finish.curved)
+
+    @property
+    def values(self) -> list[Any]:
+        """Its formula's."""
+        return [*quantized(self.a), *quantized(self.b), *result(self.y, len(self.shape), self.finish)]
+
 
 @dataclass(frozen=True)
 class Add(Binary):
@@ -118,20 +127,15 @@ class Add(Binary):
 
     @property
     def formula_options(self) -> formulas.Options:
-        options, params = _options(self.finish, self.numerics), (self.a.params, self.b.params, self.y)
+        options, params = super().formula_options, (self.a.params, self.b.params, self.y)
         if self.numerics == "tflite" and all(each.constants for each in params):
             a, b, y = (each.values()[0].astype(float) for each in params)
             options = options._replace(scales_down=bool(max(a.max(), b.max()) < 2**17 * y.min()))
         return options._replace(signs=self.signs)
 
     def plan(self, out: Operand, builder: Builder) -> None:
-        add_elementwise(
-            builder,
-            formulas.add_as_uint8 if self.as_uint8 else formulas.add,
-            self.formula_options,
-            out,
-            _pair(self),
-        )
+        formula = formulas.add_as_uint8 if self.as_uint8 else formulas.add
+        add_elementwise(builder, formula, self.formula_options, out, self.values)
 
 
 @dataclass(frozen=True)
@@ -156,7 +160,7 @@ class Mul(Binary):
 
     def plan(self, out: Operand, builder: Builder) -> None:
         formula = formulas.mul_as_uint8 if self.as_uint8 else formulas.mul
-        add_elementwise(builder, formula, _options(self.finish, self.numerics), out, _pair(self))
+        add_elementwise(builder, formula, self.formula_options, out, self.values)
 
 
 def _repeats_innermost(shape: tuple[int, ...], result: tuple[int, ...], channels_last: bool) -> bool:
@@ -164,14 +168,6 @@ def _repeats_innermost(shape: tuple[int, ...], result: tuple[int, ...], channels
     shape = (1,) * (len(result) - len(shape)) + shape
     order = [0, *range(2, len(result)), 1] if channels_last and len(result) > 2 else range(len(result))
     return next((shape[dim] == 1 for dim in reversed(order) if result[dim] != 1), True)
-
-
-def _options(finish: Finish, numerics: str) -> formulas.Options:
-    return formulas.Options(numerics, finish.activation, finish.curved)
-
-
-def _pair(spec: Add | Mul) -> list[Any]:
-    return [*quantized(spec.a), *quantized(spec.b), *result(spec.y, len(spec.shape), spec.finish)]
 
 
 _declare: Any = partial(

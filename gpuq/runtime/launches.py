@@ -24,6 +24,14 @@ from gpuq.core.operand import VECTOR, Operand
 
 # The margin covers the masked lanes of the last tile.
 MOST_INT32_INDICES = 2**31 - 2**24
+TRITON_TYPES = {
+    torch.int8: tl.int8,
+    torch.uint8: tl.uint8,
+    torch.int32: tl.int32,
+    torch.float32: tl.float32,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+}
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 Meta tensors share a storage exactly where the real ones share memory, so a view needs no step.
 """
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -170,6 +171,22 @@ class Trace:
         self.outputs = outputs
         for tensor in metas([value.example for value in outputs if value.slot is None]):
             self.set_apart(tensor)
+
+    def handovers(self) -> Iterator[tuple[KernelStep, KernelStep, int]]:
+        """Each kernel whose result nothing reads but one other, with that one and the operand's number."""
+        uses = Counter(self.buffer(tensor) for step in self.steps for tensor in step.tensors)
+        kernels = [step for step in self.steps if isinstance(step, KernelStep) and step.call.out.numel()]
+        writers = {self.buffer(step.call.out): step for step in kernels}
+        for step in kernels:
+            for index, x in enumerate(map(data_of, step.call.operands)):
+                if not metas(x) or (buffer := self.buffer(x)).slot is not None or uses[buffer] != 2:
+                    continue
+                first = writers.get(buffer)
+                if first and (x.shape, x.stride()) == (first.call.out.shape, first.call.out.stride()):
+                    yield first, step, index
+
+    def substitute(self, replacements: Mapping[Step, Sequence[Step]]) -> None:
+        self.steps = [new for step in self.steps for new in replacements.get(step, [step])]
 
     def _knows(self, tensors: list[torch.Tensor], written: set[torch.UntypedStorage]) -> bool:
         return all(t.untyped_storage() in self._buffers or t.untyped_storage() in written for t in tensors)

@@ -85,6 +85,26 @@ def squeeze_excite(seed):
     return net.finish(net.conv(net.op("mul", *net.random.sample([x, factors], 2)), 24))
 
 
+def excited_residual(seed):
+    """The end of an SE-ResNet's block. The multiply and the add each have their own numerics."""
+    pick = random.Random(seed).choice
+    channels = pick((16, 48, 80))
+    net = network(seed, channels)
+
+    def drawn():
+        return net.qparams(pick((1, 1, channels)))
+
+    def binary(op, *operands, **options):
+        net.numerics = pick((*NUMERICS, *["onnx:as_uint8"] * (net.dtype == torch.int8)))
+        return net.op(op, *net.random.sample(operands, 2), qparams=drawn(), **options)
+
+    x = net.conv(net.x, channels, qparams=drawn())
+    factors = net.conv(net.op("mean", net.x, dims=(2, 3), keepdim=True), pick((1, channels)))
+    y = binary("mul", x, factors, activation=pick((None, None, "relu6")))
+    other = pick((net.x, net.x, x, factors))
+    return net.finish(binary(pick(("add", "add", "sub")), y, other, activation=pick((None, "relu", "silu"))))
+
+
 def dense_block(seed):
     """DenseNet's: batch norms of a growing concatenation, before 1x1 layers."""
     net = network(seed, 16)

@@ -69,7 +69,8 @@ def calls(device, capability):
         blocks.inverted_residual,
         blocks.strided_inverted_residual,
     )
-    for block in (*chains, blocks.squeeze_excite, blocks.pooled_stem, blocks.dense_block):
+    excited = (blocks.squeeze_excite, blocks.excited_residual)
+    for block in (*chains, *excited, blocks.pooled_stem, blocks.dense_block):
         graph = block(1)
         yield partial(fused, Model(graph).to(device), example(graph, device=device))
     yield from sample_more.calls(device)

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
-import triton.language as tl
 
 from gpuq.core.operand import Operand, Params
 from gpuq.gpus import Gpu
@@ -19,7 +18,7 @@ from gpuq.ops.shared.elementwise import add_copy, limits, parameters, result
 from gpuq.ops.shared.pixels import row_pitch
 from gpuq.ops.shared.rounding import packed_rounding
 from gpuq.quant import RANGES
-from gpuq.runtime.launches import Launch, launch, varies
+from gpuq.runtime.launches import TRITON_TYPES, Launch, launch, varies
 from gpuq.runtime.plan import Builder
 
 if TYPE_CHECKING:
@@ -27,14 +26,6 @@ if TYPE_CHECKING:
 
 # A weight keeps the constants of this many parameter sets. Calls with further sets fold each time.
 _MOST_KEPT = 64
-_TYPES = {
-    torch.int8: tl.int8,
-    torch.uint8: tl.uint8,
-    torch.int32: tl.int32,
-    torch.float32: tl.float32,
-    torch.float16: tl.float16,
-    torch.bfloat16: tl.bfloat16,
-}
 
 
 def epilogue_of(
@@ -47,7 +38,7 @@ def epilogue_of(
     epilogue = Epilogue(
         spec.formula,
         spec.finish.activation,
-        _TYPES[spec.dtype],
+        TRITON_TYPES[spec.dtype],
         spec.residual is not None,
         layer.channels,
         row_pitch(out) if out else 0,

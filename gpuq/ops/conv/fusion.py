@@ -21,6 +21,7 @@ from gpuq.ops.conv.spec import Conv
 from gpuq.ops.conv.stage import follower_instructions
 from gpuq.ops.conv.staging import image_first
 from gpuq.ops.lookup import Lookup
+from gpuq.ops.mul_add import multiply_in_adds
 from gpuq.quant import QParams, unchecked
 from gpuq.runtime import tables
 from gpuq.runtime.call import Call, data_of
@@ -93,7 +94,8 @@ def fuse(trace: Trace, device: torch.device, gpu: Gpu) -> None:
         replacements.update((member, []) for member in chosen.members)
         replacements[max(chosen.members, key=flow.order.__getitem__)] = [chosen.step]
         chosen = best[chosen.start]
-    trace.steps = [new for step in trace.steps for new in replacements.get(step, [step])]
+    trace.substitute(replacements)
+    multiply_in_adds(trace, device)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """A convolution that stores each result where the pixel shuffle or unshuffle after it would put it."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +14,7 @@ from gpuq.ops.conv.stage import Stage
 from gpuq.ops.shuffle import Shuffle
 from gpuq.quant import unchecked
 from gpuq.ref.values import Array
-from gpuq.runtime.call import Call, data_of
+from gpuq.runtime.call import Call
 from gpuq.runtime.plan import Builder
 from gpuq.runtime.trace import KernelStep, Step, Trace
 
@@ -81,24 +80,15 @@ class ShuffledConv(Op, internal=True):
 
 def shuffle_in_place(trace: Trace, device: torch.device) -> None:
     """Give each shuffle to the convolution before it, if nothing else reads that one's result."""
-    uses = Counter(trace.buffer(tensor) for step in trace.steps for tensor in step.tensors)
-    kernels = [step for step in trace.steps if isinstance(step, KernelStep) and step.call.out.numel()]
-    convs = {trace.buffer(step.call.out): step for step in kernels if _can_shuffle(step.call.spec)}
     replacements: dict[Step, list[Step]] = {}
-    for step in kernels:
-        if not isinstance(spec := step.call.spec, Shuffle) or spec.mode != "DCR":
-            continue
-        x = data_of(step.call.operands[0])
-        buffer = trace.buffer(x) if x.is_meta else None
-        if buffer is None or buffer not in convs or buffer.slot is not None or uses[buffer] != 2:
-            continue
-        first = convs[buffer]
-        if (x.shape, x.stride()) == (first.call.out.shape, first.call.out.stride()):
-            options = ShuffledConv.Options(first.call.options, step.call.op, step.call.options)  # type: ignore[arg-type]
-            y = unchecked(torch.empty((0, *x.shape[1:]), dtype=x.dtype, device=device), first.call.qparams)  # type: ignore[arg-type]
-            call = Call(ShuffledConv, (*first.call.operands, y), None, options, step.call.out)
+    for first, step, _ in trace.handovers():
+        conv, shuffle, x = first.call, step.call, first.call.out
+        if isinstance(shuffle.spec, Shuffle) and shuffle.spec.mode == "DCR" and _can_shuffle(conv.spec):
+            options = ShuffledConv.Options(conv.options, shuffle.op, shuffle.options)  # type: ignore[arg-type]
+            y = unchecked(torch.empty((0, *x.shape[1:]), dtype=x.dtype, device=device), conv.qparams)  # type: ignore[arg-type]
+            call = Call(ShuffledConv, (*conv.operands, y), None, options, shuffle.out)
             replacements |= {first: [], step: [KernelStep((*first.names, *step.names), call)]}
-    trace.steps = [new for step in trace.steps for new in replacements.get(step, [step])]
+    trace.substitute(replacements)
 
 
 def _can_shuffle(spec: Op) -> bool:
