@@ -1,11 +1,12 @@
 """A multiply in the launch of the add that alone reads it, as where an SE-ResNet's block ends."""
 
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, NamedTuple, Self
 
 import torch
 
-from gpuq.core.op import Pointwise
+from gpuq.core.op import Op, Pointwise
 from gpuq.core.operand import Operand, Params
 from gpuq.kernels import formulas
 from gpuq.ops.binary import Add, Mul
@@ -62,7 +63,7 @@ def multiply_in_adds(trace: Trace, device: torch.device) -> None:
     replacements: dict[Step, list[Step]] = {}
     for first, step, place in trace.handovers():
         mul, add = first.call, step.call
-        if (mul.op, add.op) != (Mul, Add) or mul.out.shape != add.out.shape or step in replacements:
+        if step in replacements or not _can_join(mul.spec, add.spec):
             continue
         qparams = add.operands[place].qparams
         if qparams == mul.qparams:
@@ -72,3 +73,14 @@ def multiply_in_adds(trace: Trace, device: torch.device) -> None:
             call = Call(MulAdd, operands, add.qparams, options, add.out)
             replacements |= {first: [], step: [KernelStep((*first.names, *step.names), call)]}
     trace.substitute(replacements)
+
+
+def _can_join(mul: Op, add: Op) -> bool:
+    if not (isinstance(mul, Mul) and isinstance(add, Add) and mul.shape == add.shape):
+        return False
+    # The factors stay live until the add, and two whole ones would take twice the product's memory.
+    is_gate = min(mul.a.numel, mul.b.numel) < prod(mul.shape)
+    # The other numerics have more constants for each channel, and those of two would spill.
+    params = (mul.a.params, mul.b.params, mul.y, add.a.params, add.b.params, add.y)
+    spills = {mul.numerics, add.numerics} != {"onnx"} and any(each.axis is not None for each in params)
+    return is_gate and not spills

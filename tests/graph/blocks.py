@@ -89,13 +89,14 @@ def excited_residual(seed):
     """The end of an SE-ResNet's block. The multiply and the add each have their own numerics."""
     pick = random.Random(seed).choice
     channels = pick((16, 48, 80))
-    net = network(seed, channels)
+    net, per_channel = network(seed, channels), seed % 2
+    numerics = ["onnx"] if per_channel else NUMERICS
 
     def drawn():
-        return net.qparams(pick((1, 1, channels)))
+        return net.qparams(pick((1, channels)) if per_channel else 1)
 
     def binary(op, *operands, **options):
-        net.numerics = pick((*NUMERICS, *["onnx:as_uint8"] * (net.dtype == torch.int8)))
+        net.numerics = pick((*numerics, *["onnx:as_uint8"] * (net.dtype == torch.int8)))
         return net.op(op, *net.random.sample(operands, 2), qparams=drawn(), **options)
 
     x = net.conv(net.x, channels, qparams=drawn())

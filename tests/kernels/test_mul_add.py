@@ -16,6 +16,10 @@ def fused_calls(model, batch=2):
     return [call for call in planned_calls(model, batch, present_gpu()) if call.op == "mul_add"]
 
 
+def gated(net, **options):
+    return net.op("mul", net.x, net.constant((16, 1, 1), net.qparams()), **options)
+
+
 def check(graph, count):
     model = Model(graph).to(DEVICE)
     assert len(fused_calls(model)) == count
@@ -38,7 +42,7 @@ def test_the_check_at_first_use_resizes_it(seed):
 
 def test_the_product_is_neither_written_nor_read():
     net = network(0, 16, size=10)
-    graph = net.finish(net.op("add", net.op("mul", net.x, net.conv(net.x, 16)), net.x))
+    graph = net.finish(net.op("add", gated(net), net.x))
 
     def traffic():
         return sum(call.traffic for call in planned_calls(Model(graph), 2, present_gpu()))
@@ -50,7 +54,7 @@ def test_the_product_is_neither_written_nor_read():
 
 def test_the_product_has_a_type_of_its_own():
     net = network(0, 16, dtype=torch.int8, numerics="onnx")
-    product = net.op("mul", net.x, net.x, qparams=QParams(0.125, 3, torch.uint8))
+    product = gated(net, qparams=QParams(0.125, 3, torch.uint8))
     check(net.finish(net.op("add", net.x, product)), 1)
 
 
@@ -63,8 +67,18 @@ def test_odd_sizes_and_any_broadcast(factor):
 
 def test_of_two_products_one_stays_apart():
     net = network(0, 16)
-    first, second = (net.op("mul", net.x, net.constant((16, 1, 1), net.qparams())) for _ in range(2))
-    check(net.finish(net.op("add", first, second)), 1)
+    check(net.finish(net.op("add", gated(net), gated(net))), 1)
+
+
+def test_two_whole_factors_are_not_kept_until_the_add():
+    net = network(0, 16)
+    check(net.finish(net.op("add", net.op("mul", net.x, net.conv(net.x, 16)), net.x)), 0)
+
+
+@pytest.mark.parametrize(("numerics", "count"), [("onnx", 1), ("tflite", 0), ("xnnpack", 0)])
+def test_fixed_point_constants_for_each_channel_would_spill(numerics, count):
+    net = network(0, 16, numerics=numerics)
+    check(net.finish(net.op("add", gated(net, qparams=net.qparams(16)), net.x)), count)
 
 
 def _returned(net, product):
@@ -90,4 +104,4 @@ def _repeated(net, product):
 @pytest.mark.parametrize("use", [_returned, _added_to_itself, _transposed, _rescaled, _repeated])
 def test_a_product_that_is_used_otherwise_stays_apart(use):
     net = network(0, 16)
-    check(net.finish(use(net, net.op("mul", net.x, net.x))), 0)
+    check(net.finish(use(net, gated(net))), 0)
